@@ -1,0 +1,1 @@
+"""Builds the native code: for setup.py, and for the tests' emulator."""

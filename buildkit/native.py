@@ -1,0 +1,136 @@
+"""Writes a ninja file for the sources in csrc/ and runs it."""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from buildkit.toolkit import Toolkit
+
+CSRC = Path(__file__).resolve().parent.parent / "csrc"
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_X86_ISAS = {
+    "avx2": _AVX2,
+    "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+}
+_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG"]
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
+_WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", "-Wno-unknown-pragmas"]
+
+
+def _escape(text: str | Path) -> str:
+    return str(text).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+class Build:
+    """Objects and the steps that make them, linked in the order in which they were added."""
+
+    def __init__(self, folder: Path, flags: Sequence[str] = (), compiler: str = "") -> None:
+        self.folder = folder.resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._compiler = shlex.split(compiler or os.environ.get("CXX", "c++"))
+        self._flags = [*flags, *([] if sys.platform == "darwin" else ["-fopenmp"])]
+        self._objects: list[str] = []
+        self._steps = [
+            "rule compile\n  command = $line -MD -MF $out.d -c $in -o $out",
+            "  depfile = $out.d\n  deps = gcc\n  description = $out",
+            "rule link\n  command = $line $in $libraries -o $out\n  description = $out",
+        ]
+
+    def _add(self, source: Path, variant: str, line: Sequence[str | Path]) -> None:
+        target = f"{source.parent.name}_{source.name}{variant}.o"
+        self._objects.append(target)
+        self._steps.append(f"build {target}: compile {_escape(source)}")
+        self._steps.append(f"  line = {_escape(shlex.join(map(str, line)))}")
+
+    def add_cpp(
+        self, sources: Iterable[Path], flags: Sequence[str] = (), variant: str = ""
+    ) -> None:
+        line = [*self._compiler, *_FLAGS, *_HOST_FLAGS, *_WARNINGS, *self._flags, *flags]
+        for source in sorted(sources):
+            self._add(source, variant, [*line, f"-I{CSRC}", "-x", "c++"])
+
+    def add_cpu(self, machine: str = platform.machine()) -> None:
+        self.add_cpp((CSRC / "cpu").glob("*.cpp"))
+        for isa, flags in {"baseline": [], **(_X86_ISAS if machine == "x86_64" else {})}.items():
+            flags = [*flags, f"-DPG_ISA={isa}", "-ffp-contract=fast"]
+            self.add_cpp((CSRC / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
+
+    def add_cuda(self, toolkit: Toolkit) -> None:
+        line: list[str | Path] = [toolkit.nvcc, *_FLAGS, f"-I{CSRC}", "-Xfatbin=-compress-all"]
+        line += [f"-Xcompiler={flag}" for flag in _HOST_FLAGS]
+        for architecture in toolkit.architectures():
+            number = architecture.removesuffix("+PTX").replace(".", "")
+            line.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+            if architecture.endswith("+PTX"):
+                line.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+        for source in sorted([*(CSRC / "cuda").glob("*.cu"), *(CSRC / "cuda").glob("*.cpp")]):
+            # Flushing denormals shortens exp; elsewhere it would hide a negative denormal.
+            flush = ["-ftz=true"] if source.name.startswith("cross_entropy") else []
+            self._add(source, "", [*line, *flush])
+
+    def binding_flags(
+        self, module: str, cuda_version: str = "", architectures: str = ""
+    ) -> list[str]:
+        import pybind11
+
+        # Copied out, because the folder that holds it in torch has a core/ and a cuda/ of its own.
+        shutil.copy2(_dlpack_header(), self.folder / "dlpack.h")
+        folders = [self.folder, pybind11.get_include(), sysconfig.get_path("include")]
+        flags = [f"-DPG_MODULE={module}", *(f"-isystem{folder}" for folder in folders)]
+        if cuda_version:
+            flags += [
+                f'-DPG_CUDA_VERSION="{cuda_version}"',
+                f'-DPG_CUDA_ARCHITECTURES="{architectures}"',
+            ]
+        return flags
+
+    def link(self, name: str, libraries: Sequence[str]) -> Path:
+        self._steps += [
+            f"build {name}: link {' '.join(self._objects)}",
+            f"  line = {_escape(shlex.join([*self._compiler, *self._flags]))}",
+            f"  libraries = {_escape(shlex.join(libraries))}",
+        ]
+        (self.folder / "build.ninja").write_text("\n".join(self._steps) + "\n")
+        path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+        jobs = [f"-j{os.environ['MAX_JOBS']}"] if "MAX_JOBS" in os.environ else []
+        subprocess.run(
+            [shutil.which("ninja", path=path) or "ninja", "-C", self.folder, *jobs], check=True
+        )
+        return self.folder / name
+
+    def link_module(self, module: str, libraries: Sequence[str] = ()) -> Path:
+        if sys.platform == "darwin":
+            flags = ["-undefined", "dynamic_lookup"]
+        else:  # keeps the static CUDA runtime from binding to torch's
+            flags = ["-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-pthread"]
+        return self.link(
+            module + sysconfig.get_config_var("EXT_SUFFIX"), ["-shared", *libraries, *flags]
+        )
+
+
+def _dlpack_header() -> Path:
+    for package, header in [("tvm_ffi", "dlpack/dlpack.h"), ("torch", "ATen/dlpack.h")]:
+        spec = importlib.util.find_spec(package)
+        for root in spec.submodule_search_locations or [] if spec else []:
+            path = Path(root) / "include" / header
+            if path.exists() and b"DLPackExchangeAPI" in path.read_bytes():
+                return path
+    raise RuntimeError("dlpack.h is missing: install apache-tvm-ffi, or torch 2.10 or later")
+
+
+def build_extension(folder: Path, toolkit: Toolkit | None, flags: Sequence[str] = ()) -> Path:
+    build = Build(folder, flags)
+    cuda = (toolkit.version, " ".join(toolkit.architectures())) if toolkit else ()
+    build.add_cpp((CSRC / "python").glob("*.cpp"), build.binding_flags("_native", *cuda))
+    build.add_cpu()
+    if toolkit:
+        build.add_cuda(toolkit)
+    return build.link_module("_native", [str(toolkit.static_runtime())] if toolkit else [])

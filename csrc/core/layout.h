@@ -1,0 +1,62 @@
+// Where the elements of a strided tensor are, for one order of visiting them.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace pg {
+
+inline constexpr int kMaxDims = 12;  // after merging; bounded by the size of kernel arguments
+
+// Dimensions run from the innermost outwards, and neighbours that form one run are merged.
+struct Layout {
+  int ndim;
+  int64_t size[kMaxDims];
+  int64_t stride[kMaxDims];
+
+  PG_INLINE int64_t offset(int64_t index) const {
+    int64_t total = 0;
+    int dim = 0;
+    for (; dim < ndim - 1; ++dim) {
+      // 64-bit division is a long subroutine on a GPU.
+      const int64_t outer =
+          (index | size[dim]) >> 32 ? index / size[dim] : uint32_t(index) / uint32_t(size[dim]);
+      total += (index - outer * size[dim]) * stride[dim];
+      index = outer;
+    }
+    return total + index * stride[dim];
+  }
+
+  PG_INLINE bool is_flat(int64_t step) const { return ndim == 1 && stride[0] == step; }
+
+  // Calls visit(offset, done, length) for each piece of [begin, begin + count) that lies along the
+  // innermost dimension; `done` elements came before it.
+  template <class Visitor>
+  PG_INLINE void for_each_run(int64_t begin, int64_t count, Visitor&& visit) const {
+    if (ndim == 1) return visit(begin * stride[0], int64_t{0}, count);
+    int64_t column = begin % size[0];
+    int64_t row = begin / size[0] % size[1];
+    int64_t row_start = offset(begin - column);
+    for (int64_t done = 0; done < count; column = 0) {
+      const int64_t length = lesser(size[0] - column, count - done);
+      visit(row_start + column * stride[0], done, length);
+      done += length;
+      row_start += stride[1];
+      if (++row == size[1]) {
+        row = 0;
+        row_start = offset(begin + done);
+      }
+    }
+  }
+};
+
+// A tensor as a kernel sees it. Strides are in bytes.
+struct Operand {
+  char* data;
+  DType dtype;
+  Layout layout;
+
+  PG_INLINE char* at(int64_t index) const { return data + layout.offset(index); }
+  PG_INLINE bool is_flat() const { return layout.is_flat(format_of(dtype).bytes); }
+};
+
+}  // namespace pg

@@ -1,0 +1,85 @@
+// Tests elements a vector at a time, ORing the verdicts so that the loop has no branch.
+#include "cpu/simd/kernels.h"
+#include "cpu/simd/vector.h"
+
+namespace pg::cpu::PG_ISA {
+namespace {
+
+template <DType kDType, bool kWholeFloats>
+bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
+  constexpr Format kFormat = format_of(kDType);
+  using Bits = Unsigned<kFormat.bytes>;
+  using V = Vector<Bits>;
+  const LaneTest<V> test(scan.predicate);
+  const int64_t stride = scan.values.layout.stride[0];
+  V rejected{};
+  const auto verdicts = [&](const void* address) PG_LAMBDA {
+    return V(test.template rejects<kWholeFloats>(load<V>(address), kFormat));
+  };
+
+  // Strided and very short runs are gathered here, so that they too are tested as vectors.
+  constexpr int kCapacity = 1024;
+  Bits gathered[kCapacity + kLanes<Bits>];
+  int64_t held = 0;
+  const auto test_gathered = [&]() PG_LAMBDA {
+    store(gathered + held, splat<V>(gathered[0]));
+    for (int64_t i = 0; i < held; i += kLanes<Bits>) rejected |= verdicts(gathered + i);
+    held = 0;
+  };
+
+  scan.values.layout.for_each_run(
+      begin, count, [&](int64_t offset, int64_t, int64_t length) PG_LAMBDA {
+        const char* run = scan.values.data + offset;
+        if (stride == sizeof(Bits) && length >= kLanes<Bits>) {
+          // The first and last vector overlap their neighbours, so that the rest can be aligned.
+          const char* const last = run + length * sizeof(Bits) - kVectorBytes;
+          rejected |= verdicts(run) | verdicts(last);
+          run += -uintptr_t(run) % kVectorBytes / sizeof(Bits) * sizeof(Bits);
+          for (; last - run >= 3 * kVectorBytes; run += 4 * kVectorBytes) {
+            rejected |= (verdicts(run) | verdicts(run + kVectorBytes)) |
+                        (verdicts(run + 2 * kVectorBytes) | verdicts(run + 3 * kVectorBytes));
+          }
+          for (; run < last; run += kVectorBytes) rejected |= verdicts(run);
+          return;
+        }
+        for (int64_t done = 0; done < length;) {
+          const int64_t piece = lesser(length - done, kCapacity - held);
+#pragma GCC unroll 4
+          for (int64_t i = 0; i < piece; ++i)
+            gathered[held + i] = load<Bits>(run + (done + i) * stride);
+          done += piece;
+          if ((held += piece) == kCapacity) test_gathered();
+        }
+      });
+  if (held) test_gathered();
+  return any_lane(rejected);
+}
+
+}  // namespace
+
+bool rejects_any(const Scan& scan, int64_t begin, int64_t count) {
+  return visit_test(scan.values.dtype, scan.predicate.whole_floats, [&](auto element, auto whole) {
+    return rejects_any_of<decltype(element)::kDType, whole>(scan, begin, count);
+  });
+}
+
+Findings describe(const Scan& scan, int64_t begin, int64_t count) {
+  Findings findings;
+  findings.clear();
+  visit_dtype(scan.values.dtype, [&](auto element) {
+    constexpr DType kDType = decltype(element)::kDType;
+    const Predicate predicate = scan.predicate;
+    const int64_t stride = scan.values.layout.stride[0];
+    scan.values.layout.for_each_run(
+        begin, count, [&](int64_t offset, int64_t done, int64_t length) {
+          for (int64_t i = 0; i < length; ++i) {
+            const uint64_t bits = load_value_bits(scan.values.data + offset + i * stride, kDType);
+            if (findings.tally(bits, kDType, predicate))
+              findings.locate({scan.position(begin + done + i), bits});
+          }
+        });
+  });
+  return findings;
+}
+
+}  // namespace pg::cpu::PG_ISA

@@ -1,0 +1,53 @@
+// Compiler vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+
+#include <utility>
+
+#include "core/dtype.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace pg::cpu::PG_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+
+template <class T, int kCount = kLanes<T>>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+// Folds the halves of a vector onto each other until one lane is left.
+template <class T, int kCount = kLanes<T>, class Combine>
+PG_INLINE T reduce_lanes(Vector<T, kCount> lanes, Combine&& combine) {
+  if constexpr (kCount == 2) {
+    return combine(T(lanes[0]), T(lanes[1]));
+  } else {
+    struct Halves {
+      Vector<T, kCount / 2> low, high;
+    };
+    const Halves halves = bit_cast<Halves>(lanes);
+    return reduce_lanes<T, kCount / 2>(combine(halves.low, halves.high), combine);
+  }
+}
+
+template <class Mask>
+PG_INLINE bool any_lane(Mask mask) {
+  return reduce_lanes<uint64_t>(bit_cast<Vector<uint64_t>>(mask),
+                                [](auto a, auto b) PG_LAMBDA { return a | b; });
+}
+
+}  // namespace pg::cpu::PG_ISA

@@ -1,0 +1,139 @@
+// The scan's entry points. NotImplemented means "not memory that the kernels can read as it is".
+#include "python/scan.h"
+
+#include "cpu/scan.h"
+#include "python/reports.h"
+#include "python/rules.h"
+
+namespace pg::python {
+namespace {
+
+py::object not_implemented() { return py::reinterpret_borrow<py::object>(Py_NotImplemented); }
+
+int64_t bytes_of(const Scan& scan) { return scan.count * format_of(scan.values.dtype).bytes; }
+
+bool cannot_fail(const Scan& scan) { return scan.count == 0 || scan.predicate.accepts_all; }
+
+py::object describe_on_cpu(const Scan& scan, const Subject& subject) {
+  const Findings findings =
+      run_on_cpu(8 * scan.count, [&](int threads) { return cpu::describe(scan, threads); });
+  // Another thread may have mended the data between the two passes.
+  if (findings.bad == 0) return py::none();
+  return to_python({{Verdict::kRejected, 0, findings}, subject});
+}
+
+py::object scan_one(PyObject* object, PyObject* rule) {
+  View view;
+  if (!read_view(object, view)) return not_implemented();
+  const Scan scan = make_scan(view, predicate_of(rule, view.dtype));
+  if (cannot_fail(scan)) return py::none();
+  if constexpr (cuda::kBuilt) {
+    if (view.device != kHost) {
+      return launch_on(view.device, [&](cuda::Stream stream) {
+        return cuda::scan(scan, stream, {Subject(0, view)});
+      });
+    }
+  }
+  const int64_t rejecting = run_on_cpu(
+      bytes_of(scan), [&](int threads) { return cpu::first_rejecting(&scan, 1, threads); });
+  return rejecting < 0 ? py::none() : describe_on_cpu(scan, Subject(0, view));
+}
+
+// Neighbours in a list that one CPU job or one launch can test together.
+struct Batch {
+  std::vector<Scan> scans;
+  std::vector<Subject> subjects;
+  bool closed;
+
+  int device() const { return subjects[0].device; }
+
+  py::object run() {
+    if constexpr (cuda::kBuilt) {
+      if (device() != kHost) {
+        return launch_on(device(), [&](cuda::Stream stream) {
+          return scans.size() == 1 ? cuda::scan(scans[0], stream, std::move(subjects))
+                                   : cuda::scan_finite_list(scans, stream, std::move(subjects));
+        });
+      }
+    }
+    int64_t bytes = 0;
+    for (const Scan& scan : scans) bytes += bytes_of(scan);
+    const int64_t first = run_on_cpu(bytes, [&](int threads) {
+      return cpu::first_rejecting(scans.data(), scans.size(), threads);
+    });
+    return first < 0 ? py::none() : describe_on_cpu(scans[first], subjects[first]);
+  }
+};
+
+// Appends to `results` as it goes, so that an interruption loses no ticket. False, with nothing
+// run, if any of the tensors needs the general route.
+bool scan_finite_list(const py::tuple& tensors, py::list& results) {
+  if (!is_eager()) return false;
+  std::vector<Batch> batches;
+  int label = -1;
+  for (const py::handle tensor : tensors) {
+    ++label;
+    if (tensor.is_none()) continue;
+    View view;
+    if (!is_plain_tensor(tensor.ptr()) || !read_view(tensor.ptr(), view)) return false;
+    const Format format = format_of(view.dtype);
+    if (!format.is_float() || view.numel() == 0) continue;
+    const Scan scan = make_scan(view, finite_floats(format));
+    bool alone = false;
+    if constexpr (cuda::kBuilt) alone = view.device != kHost && !cuda::is_listable(scan);
+    if (batches.empty() || batches.back().closed || batches.back().device() != view.device || alone)
+      batches.emplace_back();
+    Batch& batch = batches.back();
+    batch.scans.push_back(scan);
+    batch.subjects.emplace_back(label, view);
+    batch.closed = alone || (view.device != kHost && batch.scans.size() == cuda::kMaxListed);
+  }
+  for (Batch& batch : batches) {
+    if (py::object result = batch.run(); !result.is_none()) results.append(result);
+  }
+  return true;
+}
+
+// A small check takes less time than pybind11's dispatcher, so these use CPython's own convention.
+template <Py_ssize_t kArguments, py::object (*kFunction)(PyObject* const*)>
+PyObject* fast_call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    if (count != kArguments) throw py::type_error("wrong number of arguments");
+    return kFunction(arguments).release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+#ifdef __GLIBCXX__
+  } catch (abi::__forced_unwind&) {  // how a daemon thread ends when it next takes the GIL
+    throw;
+#endif
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+  }
+  return nullptr;
+}
+
+py::object is_plain(PyObject* const* arguments) {
+  return py::bool_(is_eager() && is_plain_tensor(arguments[0]));
+}
+
+py::object scan(PyObject* const* arguments) { return scan_one(arguments[0], arguments[1]); }
+
+template <class Function>
+PyCFunction as_method(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+PyMethodDef fast_methods[] = {
+    {"is_plain", as_method(fast_call<1, is_plain>), METH_FASTCALL, nullptr},
+    {"scan", as_method(fast_call<2, scan>), METH_FASTCALL, nullptr},
+    {},
+};
+
+}  // namespace
+
+void bind_scan(py::module_& module) {
+  if (PyModule_AddFunctions(module.ptr(), fast_methods) != 0) throw py::error_already_set();
+  module.def("scan_finite_list", &scan_finite_list);
+}
+
+}  // namespace pg::python

@@ -1,0 +1,1 @@
+"""Evidence -> hints -> text. Pure functions that know nothing of torch or of devices."""

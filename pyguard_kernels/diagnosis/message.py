@@ -1,0 +1,156 @@
+"""Lays out a failure: what, where, the facts, then the help."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pyguard_kernels.diagnosis.evidence import (
+    FINITE,
+    NO_OVERFLOW,
+    TOTAL_OVERFLOW,
+    WHOLE,
+    Facts,
+    Rule,
+    Where,
+)
+from pyguard_kernels.diagnosis.hints import hints_for
+from pyguard_kernels.diagnosis.numbers import show, show_all, show_bounds, show_element
+from pyguard_kernels.diagnosis.report import Kind, Report
+
+Row = tuple[str, str]  # a label and its text, which may have several lines
+
+_WIDTH = 100
+_OFFENDERS_SHOWN = 3
+_NOUNS = {"class": "a class", "label": "a class", "row": "a row", "index": "an index"}
+
+
+def compose(report: Report, headline: str, rows: Sequence[Row], where: Where) -> Report:
+    """`report` with its message and rank filled in."""
+    lines = [f"{report.op}: {headline}", *_location(where)]
+    if where.module:
+        rows = [("module", where.module), *rows]
+    indent = min(max((len(label) for label, _ in rows), default=0), 12) + 2
+    for label, text in rows:
+        lines.append(f"  {label + ': ':<{indent}}" + text.replace("\n", "\n  " + " " * indent))
+    for hint in report.hints:
+        lines += textwrap.wrap(
+            hint,
+            _WIDTH,
+            initial_indent="  help: ",
+            subsequent_indent=" " * 8,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return replace(report, rank=where.rank, message="\n".join(lines))
+
+
+def explain(rule: Rule, facts: Facts, where: Where, notes: Sequence[Row] = ()) -> Report:
+    """The report for elements that broke a rule."""
+    if facts.verdict == TOTAL_OVERFLOW:
+        return _explain_total_overflow(rule, facts, where, notes)
+    report = Report(
+        _kind(rule),
+        rule.op,
+        rule.name,
+        facts.count,
+        facts.positions,
+        facts.values,
+        hints_for(rule, facts),
+    )
+    rows = [describe_tensor(rule, facts), *_allowed(rule), found(rule, facts), *notes]
+    return compose(report, _headline(rule, facts), rows, where)
+
+
+def explain_empty_mean(rule: Rule, facts: Facts, where: Where) -> Report:
+    """The warning for a mean whose denominator is zero; `facts` are the labels'."""
+    if facts.ignored == facts.numel:
+        cause = f"all {facts.numel:,} {rule.name} values equal ignore_index={rule.ignore_index}"
+        hint = (
+            "the logits are not at fault, and the gradient is zero. Check truncation or cropping, "
+            'or use reduction="sum" and divide by max(count, 1).'
+        )
+    else:
+        cause = f"the weights of the classes in {rule.name} sum to 0"
+        hint = 'the gradient is NaN too. Give those classes a weight, or use reduction="sum".'
+    report = Report("index", rule.op, rule.name, facts.ignored, hints=[hint])
+    return compose(report, f"{cause}, so the mean is 0/0 = NaN", [], where)
+
+
+def _explain_total_overflow(rule: Rule, facts: Facts, where: Where, notes: Sequence[Row]) -> Report:
+    hint = 'compute the loss in float32 (autocast does), or use reduction="mean".'
+    headline = f"every term of the loss is finite, but their total overflows {facts.dtype}"
+    return compose(Report("finite", rule.op, "loss", 1, hints=[hint]), headline, notes, where)
+
+
+def describe_tensor(rule: Rule, facts: Facts) -> Row:
+    text = f"{facts.dtype} {facts.shape} on {facts.device}"
+    if facts.lowest is not None and facts.highest is not None and rule.role != "logit":
+        ends = [show(end, facts.dtype, rule) for end in (facts.lowest, facts.highest)]
+        text += ", values " + (" to " if "float" in facts.dtype else "..").join(ends)
+    if facts.ignored:
+        text += f", {facts.ignored:,} ignored"
+    return rule.name, text
+
+
+def found(rule: Rule, facts: Facts) -> Row:
+    shown = list(zip(facts.positions, facts.values, strict=True))[:_OFFENDERS_SHOWN]
+    lines = [f"{show_element(rule.name, at)} = {show(v, facts.dtype, rule)}" for at, v in shown]
+    if facts.count > len(shown) > 0:
+        kinds = [*facts.distinct, *([math.nan] if facts.nan and rule.test != NO_OVERFLOW else [])]
+        listed = show_all(kinds, facts.dtype, rule) + (", ..." if facts.more_distinct else "")
+        lines[-1] += f"   and {facts.count - len(shown):,} more"
+        if len(kinds) == 1:
+            lines[-1] += f", all {listed}"
+        elif kinds and (rule.test == FINITE or rule.test == WHOLE and not facts.fractional):
+            lines.append(f"the bad values are {listed}")
+    return "found", "\n".join(lines)
+
+
+def _kind(rule: Rule) -> Kind:
+    if rule.role == "cast":
+        return "dtype"
+    return "index" if rule.test == WHOLE else "finite" if rule.test == FINITE else "range"
+
+
+def _headline(rule: Rule, facts: Facts) -> str:
+    verb = "is" if facts.count == 1 else "are"
+    share = f"{facts.count:,} of {facts.numel:,} {rule.name} values"
+    if rule.role == "logit":
+        places = "position" if facts.count == 1 else "positions"
+        return f"the loss is NaN or Inf at {facts.count:,} {places}, because of {rule.name}"
+    if rule.role == "cast":
+        return f"{share} would not survive a cast to {rule.origin}"
+    if rule.test == FINITE:
+        counts = {"NaN": facts.nan, "Inf": facts.positive_inf, "-Inf": facts.negative_inf}
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        return f"{share} {verb} not finite ({kinds})"
+    if rule.test != WHOLE:
+        return f"{share} {verb} not in {show_bounds(rule)}"
+    noun = _NOUNS.get(rule.role, "a whole number")
+    if rule.low > rule.high:
+        return f"{share} {verb} not {noun}: there are none to choose from"
+    return f"{share} {verb} not {noun} in {show_bounds(rule)}"
+
+
+def _allowed(rule: Rule) -> list[Row]:
+    if rule.test == FINITE:
+        return []
+    text = show_bounds(rule) if rule.low <= rule.high else "nothing"
+    if rule.role == "cast":
+        return [("allowed", f"whole numbers in {text}" if rule.test == WHOLE else text)]
+    if rule.origin:
+        text += f" ({rule.origin})"
+    if rule.ignore_index is not None:
+        text += f", or ignore_index={rule.ignore_index}"
+    return [("allowed", text)]
+
+
+def _location(where: Where) -> list[str]:
+    rank = "" if where.rank is None else f" (rank {where.rank} of {where.world_size})"
+    lines = []
+    for frame in where.frames:
+        lines.append(f"  --> {frame.path}:{frame.line} in {frame.function}{rank}")
+        lines += [f"      {frame.source}"] if frame.source else []
+        rank = ""
+    return [f"  -->{rank}"] if rank else lines

@@ -1,0 +1,43 @@
+"""Prints values briefly, but never so briefly that a bad one reads as a good one."""
+
+import math
+import struct
+from collections.abc import Iterable
+
+from pyguard_kernels.diagnosis.evidence import WHOLE, Number, Position, Rule
+
+
+def _as_float32(value: float) -> float:
+    try:
+        return float(struct.unpack("f", struct.pack("f", value))[0])
+    except OverflowError:
+        return math.inf
+
+
+def _reading(value: float, rule: Rule | None) -> tuple[bool, ...]:
+    return (rule.low <= value, value <= rule.high, value.is_integer()) if rule else ()
+
+
+def show(value: Number, dtype: str = "float64", rule: Rule | None = None) -> str:
+    """The fewest digits that identify `value` and keep it on its side of the rule's bounds."""
+    if not isinstance(value, float):
+        return str(value)
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+    for digits in range(1, 10) if dtype != "float64" else ():
+        short = float(f"{value:.{digits}g}")
+        if _as_float32(short) == value and _reading(short, rule) == _reading(value, rule):
+            return repr(short)
+    return repr(value)
+
+
+def show_all(values: Iterable[Number], dtype: str = "float64", rule: Rule | None = None) -> str:
+    return ", ".join(show(value, dtype, rule) for value in values)
+
+
+def show_bounds(rule: Rule) -> str:
+    return f"{rule.low}..{rule.high}" if rule.test == WHOLE else f"[{show_all(rule[1:3])}]"
+
+
+def show_element(name: str, position: Position) -> str:
+    return f"{name}[{', '.join(map(str, position))}]" if position else name

@@ -1,0 +1,45 @@
+"""What a failure gives."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from pyguard_kernels.diagnosis.evidence import Number, Position
+
+Kind: TypeAlias = Literal["index", "finite", "range", "dtype", "shape"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A failed check. It is the same on every back end, apart from `message`, which names the device."""
+
+    kind: Kind
+    op: str
+    name: str
+    count: int = 0  # exact
+    positions: list[Position] = field(default_factory=list)  # the first 8, in row-major order
+    values: list[Number] = field(default_factory=list)  # theirs
+    hints: list[str] = field(default_factory=list)  # likeliest first
+    rank: int | None = None  # None outside a distributed job
+    message: str = field(default="", compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class GuardError(RuntimeError):
+    """A check failed.
+
+    `report` is None in an error rebuilt from its text, as a DataLoader does with a worker's.
+    """
+
+    __module__ = "pyguard_kernels"
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class GuardWarning(UserWarning):
+    """Torch accepts this, but it is almost surely a mistake."""
+
+    __module__ = "pyguard_kernels"

@@ -1,0 +1,105 @@
+"""Sorts everything that is not a plain eager tensor, in one place."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch._C import _functorch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (
+    torch.bool,
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+_warned_unserved = False
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
+
+
+def require_tensor(value: Any, op: str, name: str, arrays: bool = False) -> None:
+    """Raises TypeError for anything that is not a dense tensor of real numbers."""
+    if arrays and not isinstance(value, torch.Tensor) and is_array(value):
+        if not torch.compiler.is_dynamo_compiling() and (
+            value.dtype.kind not in "biuf" or value.dtype.itemsize > 8
+        ):
+            raise TypeError(f"{op}: {name} has dtype {value.dtype}, which cannot be checked")
+    elif not isinstance(value, torch.Tensor):
+        wanted = "a tensor or a NumPy array" if arrays else "a tensor"
+        raise TypeError(f"{op}: {name} must be {wanted}, not {type(value).__name__}")
+    elif value.is_nested or value.layout != torch.strided:
+        layout = "nested" if value.is_nested else dtype_name(value.layout)
+        raise TypeError(f"{op}: {name} must be a dense tensor, not a {layout} one")
+    elif value.dtype not in FLOATS and value.dtype not in INTEGERS:
+        raise TypeError(
+            f"{op}: {name} has dtype {dtype_name(value.dtype)}, which cannot be checked"
+        )
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded, so that a direct native call would be left out."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
+        return True
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return (
+        torch._C._get_dispatch_mode(proxy) is not None
+        or torch._ops._get_dispatch_mode_pre_dispatch(proxy) is not None
+    )
+
+
+def is_dtensor(t: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(t, module.DTensor)
+
+
+def is_wrapper(t: torch.Tensor) -> bool:
+    """A fake, functional or other tensor whose values only the dispatcher can reach."""
+    return type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def beneath_transforms(t: torch.Tensor) -> torch.Tensor:
+    """The data under `torch.func`'s wrappers, with `vmap`'s dimensions first."""
+    batch_dims = []
+    while _functorch.is_functorch_wrapped_tensor(t):
+        if _functorch.is_batchedtensor(t):
+            batch_dims.append(_functorch.maybe_get_bdim(t))
+        elif torch._is_functional_tensor(t):
+            torch._sync(t)
+        t = _functorch.get_unwrapped(t)
+    if batch_dims:
+        remaining = list(range(t.dim()))
+        leading = [remaining.pop(dim) for dim in reversed(batch_dims)]
+        with torch._C._DisableFuncTorch():
+            t = t.permute(leading + remaining)
+    return t
+
+
+def readable_copy(t: Any) -> Any:
+    """A dense copy in host memory, for what the kernels cannot read in place."""
+    if not isinstance(t, torch.Tensor):
+        return t.astype(t.dtype.newbyteorder("="), order="C")
+    if t.device.type == "cuda" and torch.version.hip is None:
+        warn_unserved("this build has no CUDA kernels")
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        return torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t.detach())
+
+
+def warn_unserved(reason: str) -> None:
+    global _warned_unserved
+    if not _warned_unserved:
+        _warned_unserved = True
+        warnings.warn(
+            f"pyguard_kernels checks CUDA tensors on a CPU copy, which is slow: {reason}. In its "
+            "source folder, rebuild with: PYGUARD_CUDA=1 pip install --force-reinstall --no-deps .",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,62 @@
+"""`backend` runs a test on every CPU instruction set, on emulated CUDA and on a real GPU."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from pyguard_kernels import _native
+from pyguard_kernels.runtime import backend as runtime_backend
+from pyguard_kernels.runtime import pending
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("PYGUARD_EXAMPLES", "100")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+HAS_GPU = torch.cuda.is_available() and _native.cuda_version is not None
+BACKENDS = [
+    *_native.usable_isas(),
+    *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else []),
+]
+
+
+@dataclass
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    def put(self, t):
+        """`t` on this back end's device, with its strides and its offset kept."""
+        if t is None or self.device == "cpu":
+            return t
+        storage = t.untyped_storage().cuda()
+        moved = torch.empty(0, dtype=t.dtype, device="cuda")
+        return moved.set_(storage, t.storage_offset(), t.shape, t.stride())
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    previous = _native.current_isa()
+    if request.param != "cuda":
+        _native.select_isa(request.param)
+    yield Backend(request.param)
+    _native.select_isa(previous)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_nothing_left_pending():
+    torch.manual_seed(0)
+    yield
+    assert runtime_backend.native is _native
+    assert pending.ledger.is_idle()
