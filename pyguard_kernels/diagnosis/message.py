@@ -102,7 +102,7 @@ def found(rule: Rule, facts: Facts) -> Row:
         lines[-1] += f"   and {facts.count - len(shown):,} more"
         if len(kinds) == 1:
             lines[-1] += f", all {listed}"
-        elif kinds and (rule.test == FINITE or rule.test == WHOLE and not facts.fractional):
+        elif kinds and (rule.test == FINITE or (rule.test == WHOLE and not facts.fractional)):
             lines.append(f"the bad values are {listed}")
     return "found", "\n".join(lines)
 
