@@ -1,0 +1,4 @@
+from pyguard_kernels.cli import main
+
+if __name__ == "__main__":
+    main()

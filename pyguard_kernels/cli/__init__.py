@@ -1,0 +1,18 @@
+"""The `pyguard` command. Each subcommand is one function in a module of its own."""
+
+import typer
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # a traceback from the user's script stays as Python prints it
+)
+
+
+@app.callback()
+def _about() -> None:
+    """Find the value behind PyTorch's "device-side assert triggered"."""
+
+
+def main() -> None:
+    app(prog_name="pyguard")
