@@ -1,7 +1,7 @@
 """Turns a native result into a report, and reports into one error."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from pyguard_kernels.diagnosis.evidence import EMPTY_MEAN, Facts, Rule, RuleFields, Where
@@ -14,6 +14,22 @@ class Rules(Protocol):
     """The rule for each tensor of a native call, by the number that the call gives it."""
 
     def __getitem__(self, subject: int, /) -> RuleFields: ...
+
+
+class Explained(tuple[Any, ...]):
+    """A rule's fields, for a check whose caller words the report or only wants the facts.
+
+    `explain` is called when bad values are read, which may be later and on another thread. If it
+    returns None they are no failure.
+    """
+
+    explain: Callable[[Rule, Facts, Where], Report | None]
+
+
+def explained(fields: RuleFields, explain: Callable[[Rule, Facts, Where], Report | None]) -> Any:
+    rule = Explained(fields)
+    rule.explain = explain
+    return rule
 
 
 def warn(report: Report, where: Where) -> None:
@@ -32,7 +48,10 @@ def read(
 ) -> Report | None:
     """The report of a failure; None if the findings only called for a warning."""
     facts = Facts(**findings)
-    rule, where = Rule(*rules[facts.subject]), locate(site)
+    fields: tuple[Any, ...] = rules[facts.subject]
+    rule, where = Rule(*fields), locate(site)
+    if isinstance(fields, Explained):
+        return fields.explain(rule, facts, where)
     if facts.verdict == EMPTY_MEAN:
         warn(explain_empty_mean(rule, facts, where), where)
         return None

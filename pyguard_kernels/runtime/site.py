@@ -36,6 +36,16 @@ class _Owners(dict[str, int]):
 
 
 _owners = _Owners()
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+names_modules = False  # the guard turns this on, since it takes a walk over the whole stack
+
+
+class _SiteInModel(Site):
+    """A site inside the call of `module`, which `model` made directly or through other modules."""
+
+    model: torch.nn.Module
+    module: torch.nn.Module
 
 
 def record_site(skip: int = 1) -> Site:
@@ -54,7 +64,31 @@ def record_site(skip: int = 1) -> Site:
         if owner == _LIBRARY and not site:
             site.append((code, frame.f_lasti))
         frame = frame.f_back
-    return site
+    return _with_modules(site, sys._getframe(skip)) if names_modules else site
+
+
+def _with_modules(site: Site, frame: FrameType | None) -> Site:
+    calls = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            calls.append(frame)
+        frame = frame.f_back
+    if not calls:
+        return site
+    inside = _SiteInModel(site)
+    inside.model, inside.module = calls[-1].f_locals["self"], calls[0].f_locals["self"]
+    return inside
+
+
+def module_path(model: torch.nn.Module, module: torch.nn.Module) -> str:
+    """As in "encoder.embeddings (Embedding in BertModel)"."""
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    path = next((path for path, part in model.named_modules() if part is module), "")
+    kind = type(module).__name__
+    if module is model:
+        return kind
+    where = f"{kind} in {type(model).__name__}"
+    return f"{path} ({where})" if path else where
 
 
 def _frame(code: CodeType, offset: int) -> Frame:
@@ -66,5 +100,6 @@ def _frame(code: CodeType, offset: int) -> Frame:
 
 def locate(site: Site | None = None) -> Where:
     """Resolves a recorded site, or the present one."""
-    frames = tuple(_frame(*entry) for entry in (record_site() if site is None else site))
-    return Where(frames, *rank_and_world_size())
+    site = record_site() if site is None else site
+    module = module_path(site.model, site.module) if isinstance(site, _SiteInModel) else ""
+    return Where(tuple(_frame(*entry) for entry in site), *rank_and_world_size(), module)
