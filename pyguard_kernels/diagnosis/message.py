@@ -1,6 +1,7 @@
 """Lays out a failure: what, where, the facts, then the help."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from pyguard_kernels.diagnosis.report import Kind, Report
 Row = tuple[str, str]  # a label and its text, which may have several lines
 
 _WIDTH = 100
+_CODE = re.compile(r"\w\([^()]*\)|\([^()]*\)\.\w|`[^`]*`")  # f(a, b), (a > b).c or `a b`
 _OFFENDERS_SHOWN = 3
 _NOUNS = {"class": "a class", "label": "a class", "row": "a row", "index": "an index"}
 
@@ -34,19 +36,31 @@ def compose(report: Report, headline: str, rows: Sequence[Row], where: Where) ->
     for label, text in rows:
         lines.append(f"  {label + ': ':<{indent}}" + text.replace("\n", "\n  " + " " * indent))
     for hint in report.hints:
-        lines += textwrap.wrap(
-            hint,
-            _WIDTH,
-            initial_indent="  help: ",
-            subsequent_indent=" " * 8,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        lines += wrap(f"help: {hint}", 2)
     return replace(report, rank=where.rank, message="\n".join(lines))
 
 
-def explain(rule: Rule, facts: Facts, where: Where, notes: Sequence[Row] = ()) -> Report:
-    """The report for elements that broke a rule."""
+def wrap(text: str, indent: int) -> list[str]:
+    """Lines with a hanging indent. Code stays on one line, so that it can be copied."""
+    lines = textwrap.wrap(
+        _CODE.sub(lambda code: code[0].replace(" ", "\0"), text),
+        _WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + len("help: ")),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def explain(
+    rule: Rule,
+    facts: Facts,
+    where: Where,
+    notes: Sequence[Row] = (),
+    hints: Sequence[str] | None = None,
+) -> Report:
+    """The report for elements that broke a rule. `hints` replace those that `facts` would give."""
     if facts.verdict == TOTAL_OVERFLOW:
         return _explain_total_overflow(rule, facts, where, notes)
     report = Report(
@@ -56,7 +70,7 @@ def explain(rule: Rule, facts: Facts, where: Where, notes: Sequence[Row] = ()) -
         facts.count,
         facts.positions,
         facts.values,
-        hints_for(rule, facts),
+        hints_for(rule, facts) if hints is None else list(hints),
     )
     rows = [describe_tensor(rule, facts), *_allowed(rule), found(rule, facts), *notes]
     return compose(report, _headline(rule, facts), rows, where)

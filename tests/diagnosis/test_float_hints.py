@@ -34,6 +34,7 @@ CASES = {
     "float16": (OVERFLOWED, ANY_FINITE, ["infinity"], "65504"),
     "log of zero": ([0.0, -inf], ANY_FINITE, ["infinity"], "log(0)"),
     "ToTensor": (torch.tensor([[0, 1], [2, 3]]) / 255, classes(4), ["divided_by_255"], "ToTensor"),
+    "scaled": ([0, 0.99999, 1.99998], classes(4), ["nearly_whole"], "Round"),
     "interpolated": ([[0, 0.25, 1, 2]], classes(4), ["interpolated_labels"], "nearest"),
 }
 
@@ -70,7 +71,7 @@ def test_a_bound_that_the_dtype_cannot_hold():
         pg.check_range(torch.tensor([0.1]), 0, 0.1)
     assert "tensor[0] = 0.1\n" not in str(caught.value)
     with pytest.raises(pg.GuardError) as caught:
-        pg.check_range(torch.tensor([0.99999994]), 1, 2)
+        pg.check_range(torch.tensor([0.99999994]), 1, 10**400)
     assert caught.value.report.hints == []
 
 

@@ -39,9 +39,16 @@ CASES = {
     "cityscapes": (
         [[[7, 8, 26], [21, 23, 33]]],
         classes(19, 255),
-        ["cityscapes_label_ids", "more_classes_than_outputs"],
+        ["cityscapes_label_ids"],
         ["labelTrainIds", "(7, 8) are wrong too"],
     ),
+    "cityscapes or 34": (
+        [list(range(34))],
+        classes(19),
+        ["cityscapes_label_ids", "head_too_small"],
+        ["at least 34"],
+    ),
+    "instances": ([[7, 21, 26000, 26001, 24000]], classes(19), ["instance_ids"], ["instanceIds"]),
     "palette": ([[[0, 38], [75, 113]]], classes(4), ["palette_read_as_grey"], ["1, 2, 3"]),
     "one channel": ([[[0, 128]]], classes(2), ["palette_read_as_colour"], ["Image.open"]),
     "grey levels": ([[0, 85, 170, 255]], classes(4), ["spread_grey_levels"], ["/ 85"]),
@@ -54,13 +61,13 @@ CASES = {
     "from one": ([1, 4, 2, 3, 4], classes(4), ["counts_from_one"], ["subtract 1", "5 outputs"]),
     "minus one": ([-1, 5, -1, -1], classes(6), ["minus_one"], ["-100", "ignore_index=-1."]),
     "signs": ([-1, 1], classes(2), ["plus_minus_one", "minus_one"], ["> 0"]),
-    "small head": ([0, 1, 2, 4, 3], classes(2), ["more_classes_than_outputs"], ["at least 5"]),
+    "small head": ([0, 1, 2, 4, 3], classes(2), ["head_too_small"], ["at least 5"]),
     "one output": ([0, 1], classes(1), ["single_output"], ["with_logits"]),
     "zero ignored": ([0, 1, 3], classes(3, 0), ["one_value_too_many"], ["still takes up"]),
     "wrapped": ([0, 156], classes(5), ["wrapped_ignore_value"], ["uint8"]),
     "reduced twice": ([0, 254], classes(150, 255), ["shifted_void"], ["twice"]),
     "one_hot void": ([[0, 1], [255, 1]], labels(2), ["void_label"], ["masked_fill", "mask those"]),
-    "one_hot short": ([0, 1, 2, 3], labels(2), ["more_classes_than_outputs"], ["num_classes"]),
+    "one_hot short": ([0, 1, 2, 3], labels(2), ["head_too_small"], ["num_classes"]),
     "gather": ([[2], [-100], [4]], indices(5), ["torch_ignore_value"], ["clamp(min=0)"]),
     "scatter binary": ([[0, 255]], indices(2, "scatter_"), ["binary_0_255"], ["> 127"]),
     "ctc": ([[1, 3]], labels(3, "ctc_loss", "targets"), ["ctc_alphabet"], ["alphabet size + 1"]),
@@ -96,7 +103,8 @@ def test_off_by_one_for_any_number_of_classes(n):
 
 @pytest.mark.parametrize(("n", "real"), [(2, 10), (10, 100), (1000, 21_843)])
 def test_a_small_head_shows_in_a_random_batch(n, real):
-    assert causes(torch.randint(real, (256,)), classes(n)) == ["more_classes_than_outputs"]
+    batch = torch.randint(real, (256,))
+    assert f"at least {batch.max() + 1} outputs" in advice(batch, classes(n))
 
 
 @pytest.mark.parametrize("n", [3, 21, 150])
@@ -139,6 +147,7 @@ def test_indices_into_the_whole_batch(shard):
         ([list(range(28))], classes(19), "Cityscapes"),
         ([[7, 8, 26]], classes(10), "Cityscapes"),
         ([0, 3, 26], classes(19), "Cityscapes"),
+        ([list(range(1100))], classes(150), "instance"),
         ([[0, 1, 38]], classes(4), "palette"),
         ([[*range(182), 255]], classes(171, 255), "nearest"),
         ([[*range(151), 255]], classes(21, 255), "nearest"),

@@ -24,12 +24,14 @@ _LABELS: _Tiers = (
     (masks.palette_read_as_grey, masks.palette_read_as_colour, masks.spread_grey_levels),
     (
         masks.cityscapes_label_ids,
+        masks.instance_ids,
         masks.blended_with_void,
         labels.positions_in_the_whole_batch,
         labels.counts_from_one,
         labels.one_value_too_many,
-        labels.more_classes_than_outputs,
+        labels.head_too_small,
     ),
+    (labels.more_classes_than_outputs,),
 )
 _ROWS: _Tiers = (
     _GARBAGE,
@@ -41,9 +43,12 @@ _MARKERS: _Tiers = (
     (masks.binary_0_255,),
     (markers.void_label, masks.perhaps_binary_0_255, *_NEGATIVE_MARKERS),
 )
-_FRACTIONS: _Tiers = ((casts.divided_by_255,), (casts.soft_labels, casts.interpolated_labels))
+_FRACTIONS: _Tiers = (
+    (casts.divided_by_255, casts.nearly_whole),
+    (casts.soft_labels, casts.interpolated_labels),
+)
 _CASTS: _Tiers = (
-    (casts.divided_by_255,),
+    (casts.divided_by_255, casts.nearly_whole),
     (
         casts.soft_labels,
         casts.truncation,

@@ -1,5 +1,7 @@
 """Values that are not whole, or that a narrower dtype cannot hold."""
 
+import math
+
 from pyguard_kernels.diagnosis.evidence import NO_OVERFLOW, WHOLE, Facts, Rule
 from pyguard_kernels.diagnosis.numbers import nearest_in
 
@@ -20,6 +22,18 @@ def divided_by_255(rule: Rule, facts: Facts) -> str | None:
     return (
         "these are multiples of 1/255, so the labels were scaled like an image, and a cast would "
         "turn them into 0. Do not apply ToTensor or /255 to masks."
+    )
+
+
+def nearly_whole(rule: Rule, facts: Facts) -> str | None:
+    fractions = [v for v in (*facts.distinct, *facts.values) if math.isfinite(v) and v != round(v)]
+    if not _has_fractions(rule, facts) or not any(abs(value) > 0.5 for value in fractions):
+        return None
+    if any(abs(value - round(value)) > 1e-3 for value in fractions):
+        return None
+    return (
+        "these miss whole numbers by a hair, as scaled or resampled labels do. Round them before "
+        "the cast, which would turn 0.9999 into 0."
     )
 
 

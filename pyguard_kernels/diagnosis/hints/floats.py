@@ -12,8 +12,7 @@ def bound_between_floats(rule: Rule, facts: Facts) -> str | None:
     if rule.test != RANGE or "float" not in facts.dtype:
         return None
     for bound in (rule.low, rule.high):
-        stored = nearest_in(facts.dtype, bound)
-        if stored in facts.distinct and math.isfinite(stored):
+        if abs(bound) < 1e308 and (stored := nearest_in(facts.dtype, bound)) in facts.distinct:
             return (
                 f"{facts.dtype} cannot hold the bound {show(bound)}: the nearest value is "
                 f"{stored!r}, just outside it. Bounds are compared exactly, so pass that number."

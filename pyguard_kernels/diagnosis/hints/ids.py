@@ -25,7 +25,7 @@ class Ids:
         known = (*facts.seen, *facts.distinct, *facts.values, *ends)
         present = frozenset(int(value) for value in known if value is not None)
         bad = sorted(value for value in present if not rule.low <= value <= rule.high)
-        markers = tuple(value for value in bad if _is_marker(value, bad, rule))
+        markers = tuple(value for value in bad if value != rule.high + 1 and is_marker(value, bad))
         strays = tuple(value for value in bad if value not in markers)
         return cls(rule, facts, int(rule.high) + 1, present, markers, strays)
 
@@ -58,10 +58,10 @@ class Ids:
         return len(strays) >= 3 and strays[0] - last <= max(2, (strays[-1] - last) / 4)
 
 
-def _is_marker(value: int, bad: Collection[int], rule: Rule) -> bool:
-    if value not in _MARKERS or value == rule.high + 1:
+def is_marker(value: int, others: Collection[int]) -> bool:
+    """Whether it stands apart. In a crowd of like values it is only one more of them."""
+    if value not in _MARKERS:
         return False
-    # In a crowd of bad values it is only one more of them.
     if value < 0:
-        return all(other >= 0 or other in _MARKERS for other in bad)
-    return value == max(bad) and value - 1 not in bad
+        return all(other >= 0 or other in _MARKERS for other in others)
+    return value == max(others) and value - 1 not in others

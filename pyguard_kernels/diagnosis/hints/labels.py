@@ -58,20 +58,22 @@ def one_value_too_many(ids: Ids) -> str | None:
     )
 
 
-def more_classes_than_outputs(ids: Ids) -> str | None:
-    if not ids.run_past_the_end or ids.lowest < 0:
+def head_too_small(ids: Ids) -> str | None:
+    if not _overrun(ids) or not ids.has_no_gaps or ids.lowest > 1:
         return None
     top = ids.strays[-1]
-    if top == VOID - 1 and ids.rule.ignore_index == VOID and ids.facts.ignored:
-        return None  # a ramp up to the void label
-    grow = _grow_to(ids, top + 1, "at least ")
-    if ids.has_no_gaps and ids.lowest <= 1:
-        return f"the values run {ids.lowest}..{top} without gaps: {grow}."
-    if not ids.are_classes:
-        return None
     return (
-        f"the labels carry on past the last class, up to {top}. If each number is a class, {grow}; "
-        "if the ids have gaps, renumber them from 0."
+        f"the values run {ids.lowest}..{top} without gaps: {_grow_to(ids, top + 1, 'at least ')}."
+    )
+
+
+def more_classes_than_outputs(ids: Ids) -> str | None:
+    if not ids.are_classes or not _overrun(ids):
+        return None
+    top = ids.strays[-1]
+    return (
+        f"the labels carry on past the last class, up to {top}. If each number is a class, "
+        f"{_grow_to(ids, top + 1, 'at least ')}; if the ids have gaps, renumber them from 0."
     )
 
 
@@ -98,6 +100,13 @@ def how_to_find_the_files(ids: Ids) -> str:
     in_use = ignore is not None and (ignore != TORCH_IGNORE or ids.facts.ignored)
     setting = f", ignore_index={ignore}" if in_use else ""
     return f"to find the files: pg.scan(dataset, {ids.size}{setting})"
+
+
+def _overrun(ids: Ids) -> bool:
+    if not ids.run_past_the_end or ids.lowest < 0:
+        return False
+    ramp_to_void = ids.strays[-1] == VOID - 1 and ids.rule.ignore_index == VOID
+    return not (ramp_to_void and ids.facts.ignored)
 
 
 def _one_past(ids: Ids) -> str:

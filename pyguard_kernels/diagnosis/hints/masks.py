@@ -50,6 +50,18 @@ def cityscapes_label_ids(ids: Ids) -> str | None:
     )
 
 
+def instance_ids(ids: Ids) -> str | None:
+    numbered = [value for value in ids.strays if value >= 1000]
+    if not ids.is_spatial or len(numbered) < 2 or ids.size > VOID or numbered[-1] > VOID * 1000:
+        return None
+    if numbered[0] % 1000 > 1 or any(value % 1000 >= 200 for value in ids.strays):
+        return None
+    return (
+        f"values such as {numbered[0]} look like instance ids, 1000 * class + instance, as in "
+        "Cityscapes' *_instanceIds.png: load the semantic masks instead."
+    )
+
+
 def palette_read_as_grey(ids: Ids) -> str | None:
     entries = _palette_entries_by_grey(min(ids.size, VOID))
     levels = sorted(ids.present.difference(ids.markers, [0]))

@@ -81,7 +81,7 @@ def _start_of_count(ids: Ids, dim: int) -> int | None:
     starts: dict[Position, list[int]] = defaultdict(list)
     for position, value in zip(facts.positions, facts.values, strict=True):
         starts[position[:dim] + position[dim + 1 :]].append(int(value) - position[dim])
-    if any(len(set(line)) > 1 for line in starts.values()):
+    if not starts or any(len(set(line)) > 1 for line in starts.values()):
         return None
     start = max(line[0] for line in starts.values())
     if start in (lowest, lowest + 1):  # RoBERTa keeps the id below the first for padding
