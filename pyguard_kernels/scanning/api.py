@@ -1,0 +1,138 @@
+"""`pg.scan`, and the loop that it shares with the command."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import closing, contextmanager
+from typing import Any
+
+from pyguard_kernels.scanning.files import MaskFiles, Skipped
+from pyguard_kernels.scanning.inspection import Inspection, Unreadable
+from pyguard_kernels.scanning.readers import MAX_PIXELS
+from pyguard_kernels.scanning.result import ScanResult, conclude
+from pyguard_kernels.scanning.samples import Samples, sample_count
+from pyguard_kernels.scanning.settings import Settings, positive, validated
+from pyguard_kernels.scanning.tally import Tally
+from pyguard_kernels.scanning.targets import Target
+from pyguard_kernels.scanning.views.text import skipped_lines
+
+
+def scan(
+    source: Any,
+    num_classes: int | None = None,
+    *,
+    ignore_index: int | Iterable[int] | None = None,
+    reduce_zero_label: bool = False,
+    mapping: Mapping[int, int] | None = None,
+    target: Target = None,
+    limit: int | None = None,
+    glob: str | None = None,
+    workers: int | None = None,
+    max_pixels: int = MAX_PIXELS,
+) -> ScanResult:
+    """Checks every label of a data set, as the loss will see it, and says what is wrong and where.
+
+    `source` is a path, a list of paths, a Dataset, a DataLoader or any iterable of samples.
+    `target` picks the labels from a sample by key, index or callable. `limit` stops after so many
+    files or samples. `glob`, `workers` and `max_pixels` are for paths. Without `num_classes` the
+    result describes the labels and suggests settings.
+
+    The random state is restored. On Ctrl-C, what was found so far is printed.
+    """
+    settings = validated(num_classes, ignore_index, reduce_zero_label, mapping, target)
+    limit = None if limit is None else positive(limit, "limit")
+    if paths := _as_paths(source):
+        if target is not None:
+            raise TypeError("scan: target picks from samples, and source is a path")
+        result = scan_files(paths, settings, glob, workers, max_pixels, limit)
+    elif glob is not None or workers is not None:
+        raise TypeError("scan: glob and workers are for paths; a DataLoader has its own workers")
+    else:
+        result = _scan_samples(source, settings, target, limit)
+    if result.interrupted:
+        print(result, file=sys.stderr)
+        raise KeyboardInterrupt
+    return result
+
+
+def scan_files(
+    paths: Sequence[str],
+    settings: Settings,
+    glob: str | None,
+    workers: int | None,
+    max_pixels: int,
+    limit: int | None = None,
+) -> ScanResult:
+    """Raises FileNotFoundError if there is no mask to scan."""
+    if not isinstance(glob, str | None):
+        raise TypeError(f"scan: glob must be a string, not {type(glob).__name__}")
+    workers = None if workers is None else positive(workers, "workers")
+    max_pixels = positive(max_pixels, "max_pixels")
+    files = MaskFiles(paths, glob)
+    if not files.count:
+        places = ", ".join(map(repr, paths))
+        lines = [f"scan: no masks found in {places}", *skipped_lines(files.skipped)]
+        raise FileNotFoundError("\n".join(lines))
+    outcomes = files.inspect_all(settings, workers, max_pixels, limit)
+    return _collect(outcomes, settings, files.count, limit, files)
+
+
+def _scan_samples(source: Any, settings: Settings, target: Target, limit: int | None) -> ScanResult:
+    is_data = isinstance(source, Iterable) or (
+        isinstance(source, Sized) and hasattr(source, "__getitem__")
+    )
+    if not is_data or isinstance(source, (Mapping, bytes)):
+        raise TypeError(
+            "scan: source must be a path, a Dataset with a length, a DataLoader or an iterable of "
+            f"samples, not {type(source).__name__}"
+        )
+    if not (target is None or isinstance(target, (str, int)) or callable(target)):
+        raise TypeError(f"scan: target must be a key, an index or a callable, not {target!r}")
+    outcomes = Samples(target, settings).inspect_all(source, limit)
+    result = _collect(outcomes, settings, sample_count(source), limit, None)
+    if not result.scanned and not result.interrupted:
+        raise ValueError("scan: source has no samples")
+    return result
+
+
+def _as_paths(source: Any) -> list[str]:
+    entries = source if isinstance(source, (list, tuple)) else [source]
+    if all(isinstance(entry, (str, os.PathLike)) for entry in entries):
+        return [os.fsdecode(entry) for entry in entries]
+    return []
+
+
+def _collect(
+    outcomes: Iterator[Inspection | Unreadable],
+    settings: Settings,
+    total: int | None,
+    limit: int | None,
+    files: MaskFiles | None,
+) -> ScanResult:
+    tally, interrupted = Tally(settings), False
+    expected = min(filter(None, (total, limit)), default=None)
+    try:
+        with closing(outcomes), _progress_bar(expected) as advance:  # type: ignore[type-var]
+            for outcome in outcomes:
+                tally.add(outcome, files.ending_of(str(outcome.source)) if files else None)
+                advance()
+    except KeyboardInterrupt:
+        interrupted = True
+    unit, skipped = ("file", files.skipped) if files else ("sample", Skipped())
+    return conclude(tally, unit, total, skipped, limit, interrupted)
+
+
+@contextmanager
+def _progress_bar(total: int | None) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("scanning", total=total)
+        yield lambda: bar.advance(task)

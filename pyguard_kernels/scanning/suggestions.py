@@ -1,0 +1,56 @@
+"""Settings that fit the labels, for a scan that was not told the number of classes."""
+
+from dataclasses import replace
+
+from pyguard_kernels.diagnosis.hints import causes_of
+from pyguard_kernels.diagnosis.hints.ids import VOID, is_marker
+from pyguard_kernels.diagnosis.numbers import show_some
+from pyguard_kernels.scanning.findings import Finding
+from pyguard_kernels.scanning.kinds import Kind
+from pyguard_kernels.scanning.settings import Settings
+
+_GREY_LEVELS = ("palette_read_as_grey", "spread_grey_levels")
+
+
+def suggest_settings(kind: Kind, settings: Settings) -> list[Finding]:
+    counts = kind.histogram.counts
+    values = sorted(
+        int(v) for v in counts if not settings.rejects(v) and v not in settings.ignore_index
+    )
+    if values == [0, VOID]:
+        trial = replace(settings, num_classes=2, mapping={**settings.mapping, VOID: 1})
+        text = "only 0 and 255 occur: a binary mask, whose foreground 255 must become 1."
+        return [Finding("help", "settings", text, trial.as_keywords())]
+    markers = [value for value in values if is_marker(value, values)]
+    ids = [value for value in values if value not in markers]
+    if not ids or ids == [0] or kind.culprits:
+        return []
+    if disguised := _in_disguise(kind, settings, values):
+        return disguised
+    top, ignored = ids[-1], (*settings.ignore_index, *markers)
+    trial = replace(settings, num_classes=top + 1, ignore_index=ignored)
+    text = f"{len(ids):,} values occur in {ids[0]}..{top}"
+    text += f', and {show_some(markers)}, which usually means "ignore".' if markers else "."
+    findings = [Finding("help", "settings", text, trial.as_keywords())]
+    is_mask = any(group.is_spatial for group in kind.groups)
+    if (ids[0] == 1 or (is_mask and top > 1)) and not (
+        settings.reduce_zero_label or settings.mapping
+    ):
+        ignored = tuple(dict.fromkeys((*ignored, VOID)))
+        trial = replace(settings, num_classes=top, ignore_index=ignored, reduce_zero_label=True)
+        text = 'if 0 means "unlabelled", or the classes count from 1, there is one class fewer.'
+        if top <= VOID and 0 not in settings.ignore_index:
+            findings.append(Finding("help", "settings_without_zero", text, trial.as_keywords()))
+    return findings
+
+
+def _in_disguise(kind: Kind, settings: Settings, values: list[int]) -> list[Finding]:
+    """Grey levels that stand for a few classes, where the highest value would suggest hundreds."""
+    if len(values) > 8 or values[-1] < 4 * len(values):
+        return []
+    assumed = replace(settings, num_classes=len(values))
+    causes = causes_of(assumed.rule, kind.facts(assumed))
+    mapping = {value: place for place, value in enumerate(values) if value != place}
+    is_mapped = settings.reduce_zero_label or settings.mapping
+    trial = {} if is_mapped else replace(assumed, mapping=mapping).as_keywords()
+    return [Finding("help", name, causes[name], trial) for name in _GREY_LEVELS if name in causes]

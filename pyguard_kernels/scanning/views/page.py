@@ -1,0 +1,35 @@
+"""A result as one HTML file, with its pictures inside it and no script."""
+
+from __future__ import annotations
+
+import base64
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pyguard_kernels.scanning.kinds import glob_of
+from pyguard_kernels.scanning.views import text
+
+if TYPE_CHECKING:
+    from pyguard_kernels.scanning.result import ScanResult
+
+
+def render(
+    result: ScanResult, spell: text.Spelling = text.as_keywords, embedded: bool = False
+) -> str:
+    """`embedded` leaves out the document around the report, for a notebook."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = "{:,}".format
+    environment.filters["png"] = lambda data: (
+        "data:image/png;base64," + base64.b64encode(data).decode()
+    )
+    return environment.get_template("report.html").render(
+        result=result, text=text, spell=spell, glob_of=glob_of, embedded=embedded
+    )
