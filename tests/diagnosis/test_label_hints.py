@@ -59,6 +59,7 @@ CASES = {
         ["nearest"],
     ),
     "from one": ([1, 4, 2, 3, 4], classes(4), ["counts_from_one"], ["subtract 1", "5 outputs"]),
+    "crop without 0": ([[3, 150]], classes(150, 255), ["counts_from_one"], ["map it to 255"]),
     "minus one": ([-1, 5, -1, -1], classes(6), ["minus_one"], ["-100", "ignore_index=-1."]),
     "signs": ([-1, 1], classes(2), ["plus_minus_one", "minus_one"], ["> 0"]),
     "small head": ([0, 1, 2, 4, 3], classes(2), ["head_too_small"], ["at least 5"]),

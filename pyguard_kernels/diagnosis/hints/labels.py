@@ -32,10 +32,13 @@ def single_output(ids: Ids) -> str | None:
 def counts_from_one(ids: Ids) -> str | None:
     if ids.strays != (ids.size,) or ids.lowest < 1 or ids.rule.ignore_index == 0:
         return None
-    return (
+    hint = (
         f"{_one_past(ids)}, and 0 never occurs. If the values count from 1, subtract 1; otherwise "
         f"{_grow_to(ids, ids.size + 1)}."
     )
+    if ids.rule.role == "class" and ids.is_spatial and ids.rule.op != "scan":
+        hint += f' If other masks use 0 for "unlabelled", {_drop_zero(ids)}.'
+    return hint
 
 
 def one_value_too_many(ids: Ids) -> str | None:
@@ -49,12 +52,10 @@ def one_value_too_many(ids: Ids) -> str | None:
             f"{_one_past(ids)}: look for an off-by-one, or {grow}. If these are class labels and 0 "
             'means "unlabelled", subtract 1 and mask those positions out.'
         )
-    void = VOID if ids.rule.ignore_index is None else ids.rule.ignore_index
-    drop = f"map it to {void}" if ids.rule.role == "class" else "mask it out"
     example = " (as in ADE20K)" if ids.is_spatial else ""
     return (
         f"{_one_past(ids)}: 0..{ids.size} is {ids.size + 1} label values for {ids.size} classes. "
-        f'If 0 means "unlabelled"{example}, {drop} and subtract 1 from the rest; otherwise {grow}.'
+        f'If 0 means "unlabelled"{example}, {_drop_zero(ids)}; otherwise {grow}.'
     )
 
 
@@ -107,6 +108,12 @@ def _overrun(ids: Ids) -> bool:
         return False
     ramp_to_void = ids.strays[-1] == VOID - 1 and ids.rule.ignore_index == VOID
     return not (ramp_to_void and ids.facts.ignored)
+
+
+def _drop_zero(ids: Ids) -> str:
+    void = VOID if ids.rule.ignore_index is None else ids.rule.ignore_index
+    drop = f"map it to {void}" if ids.rule.role == "class" else "mask it out"
+    return f"{drop} and subtract 1 from the rest"
 
 
 def _one_past(ids: Ids) -> str:
