@@ -32,8 +32,11 @@ def _escape(text: str | Path) -> str:
 class Build:
     """Objects and the steps that make them, linked in the order in which they were added."""
 
-    def __init__(self, folder: Path, flags: Sequence[str] = (), compiler: str = "") -> None:
+    def __init__(
+        self, folder: Path, flags: Sequence[str] = (), compiler: str = "", csrc: Path = CSRC
+    ) -> None:
         self.folder = folder.resolve()
+        self._csrc = csrc
         self.folder.mkdir(parents=True, exist_ok=True)
         self._compiler = shlex.split(compiler or os.environ.get("CXX", "c++"))
         self._flags = [*flags, *([] if sys.platform == "darwin" else ["-fopenmp"])]
@@ -55,23 +58,31 @@ class Build:
     ) -> None:
         line = [*self._compiler, *_FLAGS, *_HOST_FLAGS, *_WARNINGS, *self._flags, *flags]
         for source in sorted(sources):
-            self._add(source, variant, [*line, f"-I{CSRC}", "-x", "c++"])
+            self._add(source, variant, [*line, f"-I{self._csrc}", "-x", "c++"])
 
-    def add_cpu(self, machine: str = platform.machine()) -> None:
-        self.add_cpp((CSRC / "cpu").glob("*.cpp"))
-        for isa, flags in {"baseline": [], **(_X86_ISAS if machine == "x86_64" else {})}.items():
+    def add_cpu(self, baseline_only: bool = False) -> None:
+        wider = {} if baseline_only or platform.machine() != "x86_64" else _X86_ISAS
+        self.add_cpp((self._csrc / "cpu").glob("*.cpp"), ["-DPG_X86_ISAS"] if wider else [])
+        for isa, flags in {"baseline": [], **wider}.items():
             flags = [*flags, f"-DPG_ISA={isa}", "-ffp-contract=fast"]
-            self.add_cpp((CSRC / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
+            self.add_cpp((self._csrc / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
 
     def add_cuda(self, toolkit: Toolkit) -> None:
-        line: list[str | Path] = [toolkit.nvcc, *_FLAGS, f"-I{CSRC}", "-Xfatbin=-compress-all"]
+        line: list[str | Path] = [
+            toolkit.nvcc,
+            *_FLAGS,
+            f"-I{self._csrc}",
+            "-Xfatbin=-compress-all",
+        ]
         line += [f"-Xcompiler={flag}" for flag in _HOST_FLAGS]
         for architecture in toolkit.architectures():
             number = architecture.removesuffix("+PTX").replace(".", "")
             line.append(f"-gencode=arch=compute_{number},code=sm_{number}")
             if architecture.endswith("+PTX"):
                 line.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-        for source in sorted([*(CSRC / "cuda").glob("*.cu"), *(CSRC / "cuda").glob("*.cpp")]):
+        for source in sorted(
+            [*(self._csrc / "cuda").glob("*.cu"), *(self._csrc / "cuda").glob("*.cpp")]
+        ):
             # Flushing denormals shortens exp; elsewhere it would hide a negative denormal.
             flush = ["-ftz=true"] if source.name.startswith("cross_entropy") else []
             self._add(source, "", [*line, *flush])

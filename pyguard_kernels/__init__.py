@@ -1,6 +1,13 @@
 """Fused checks and losses that turn PyTorch's device-side asserts into clear, catchable errors."""
 
-from pyguard_kernels.runtime import backend as _backend  # isort: skip (refuses an old torch first)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# First, so that an old torch is refused before anything else trips over it.
+from pyguard_kernels.runtime import backend as _backend  # noqa: F401
+
+# isort: split
+from pyguard_kernels import nn
 from pyguard_kernels.checks import (
     check_dtype,
     check_finite,
@@ -10,6 +17,63 @@ from pyguard_kernels.checks import (
     safe_cast,
 )
 from pyguard_kernels.diagnosis.report import GuardError, GuardWarning, Report
+from pyguard_kernels.ops import (
+    safe_binary_cross_entropy,
+    safe_binary_cross_entropy_with_logits,
+    safe_cross_entropy,
+    safe_embedding,
+    safe_nll_loss,
+    safe_one_hot,
+)
 from pyguard_kernels.runtime.deferral import deferred, flush
 
+if TYPE_CHECKING:
+    from pyguard_kernels.guarding import disable, enable, guard
+    from pyguard_kernels.scanning import scan
+    from pyguard_kernels.watching import watch
+
 __version__ = "0.1.0"
+__all__ = [
+    "GuardError",
+    "GuardWarning",
+    "Report",
+    "check_dtype",
+    "check_finite",
+    "check_index",
+    "check_probability",
+    "check_range",
+    "deferred",
+    "disable",
+    "enable",
+    "flush",
+    "guard",
+    "nn",
+    "safe_binary_cross_entropy",
+    "safe_binary_cross_entropy_with_logits",
+    "safe_cast",
+    "safe_cross_entropy",
+    "safe_embedding",
+    "safe_nll_loss",
+    "safe_one_hot",
+    "scan",
+    "watch",
+]
+
+# The tools are imported on first use, which keeps `import pyguard_kernels` quick.
+_TOOLS = {
+    "guard": "guarding",
+    "enable": "guarding",
+    "disable": "guarding",
+    "watch": "watching",
+    "scan": "scanning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TOOLS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_TOOLS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

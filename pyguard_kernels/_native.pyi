@@ -35,3 +35,52 @@ def wait_for_replays() -> None: ...
 
 # (ticket, first failure, how many replays failed, whether the graph is gone)
 def take_replayed() -> Sequence[tuple[_Ticket, _Findings | None, int, bool]]: ...
+
+# The losses fill tensors that the caller allocates. `partials` is float64 of `partials_size`.
+class Unreadable(ValueError): ...
+
+def partials_size(input: Tensor, /) -> int: ...
+def cross_entropy_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rule: tuple[Any, ...],
+    label_smoothing: float,
+    reduction: int,
+    allow_nonfinite: bool,
+    saved: Tensor,
+    loss: Tensor,
+    partials: Tensor | None,
+    /,
+) -> _Result: ...
+def cross_entropy_backward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    rule: tuple[Any, ...],
+    label_smoothing: float,
+    reduction: int,
+    saved: Tensor,
+    upstream: Tensor,
+    gradient: Tensor,
+    /,
+) -> None: ...
+
+# `operands` is (input, target, weight, pos_weight), all of one shape.
+def binary_cross_entropy_forward(
+    operands: tuple[Tensor | None, ...],
+    from_logits: bool,
+    reduction: int,
+    allow_nonfinite: bool,
+    loss: Tensor,
+    partials: Tensor | None,
+    /,
+) -> _Result: ...
+def binary_cross_entropy_backward(
+    operands: tuple[Tensor | None, ...],
+    from_logits: bool,
+    reduction: int,
+    upstream: Tensor,
+    gradient: Tensor,
+    /,
+) -> None: ...

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from pyguard_kernels import _native
 from pyguard_kernels.runtime import backend as runtime_backend
 from pyguard_kernels.runtime import pending
+from tests import emulator as emulation
 
 settings.register_profile(
     "quick",
@@ -22,10 +23,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 HAS_GPU = torch.cuda.is_available() and _native.cuda_version is not None
-BACKENDS = [
-    *_native.usable_isas(),
-    *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else []),
-]
+GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else []
+BACKENDS = [*_native.usable_isas(), "emulated", *GPU]
 
 
 @dataclass
@@ -45,10 +44,26 @@ class Backend:
         return moved.set_(storage, t.storage_offset(), t.shape, t.stride())
 
 
+@pytest.fixture
+def emulator():
+    """CPU tensors go through the CUDA source, and verdicts arrive only when waited for.
+
+    Yields the controls of tests/emulator/runtime.cpp.
+    """
+    native, controls = emulation.modules()
+    controls.reset(0)
+    runtime_backend.native = native
+    yield controls
+    runtime_backend.native = _native
+    assert controls.pushed_contexts() == 0
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     previous = _native.current_isa()
-    if request.param != "cuda":
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+    elif request.param != "cuda":
         _native.select_isa(request.param)
     yield Backend(request.param)
     _native.select_isa(previous)

@@ -82,6 +82,7 @@ struct Element {
   static constexpr DType kDType = kType;
 };
 
+PG_ANY_CALLER
 template <class Visitor>
 PG_INLINE auto visit_integer(DType dtype, Visitor&& visit) {
   switch (dtype) {
@@ -106,6 +107,7 @@ PG_INLINE auto visit_integer(DType dtype, Visitor&& visit) {
   }
 }
 
+PG_ANY_CALLER
 template <class Visitor>
 PG_INLINE auto visit_float(DType dtype, Visitor&& visit) {
   switch (dtype) {
@@ -120,6 +122,7 @@ PG_INLINE auto visit_float(DType dtype, Visitor&& visit) {
   }
 }
 
+PG_ANY_CALLER
 template <class Visitor>
 PG_INLINE auto visit_dtype(DType dtype, Visitor&& visit) {
   return dtype >= DType::kFloat16 ? visit_float(dtype, visit) : visit_integer(dtype, visit);
@@ -147,9 +150,23 @@ PG_INLINE uint64_t load_bits(const char* address, int bytes) {
   }
 }
 
+// As load_bits, with a bool's byte as 0 or 1.
+PG_INLINE uint64_t load_value_bits(const char* address, DType dtype) {
+  const uint64_t bits = load_bits(address, format_of(dtype).bytes);
+  return dtype == DType::kBool ? bits != 0 : bits;
+}
+
 template <class Real>
 PG_INLINE Real load_real(const char* address, DType dtype) {
   return visit_dtype(dtype, [&](auto element) PG_LAMBDA {
+    return static_cast<Real>(load<typename decltype(element)::Type>(address));
+  });
+}
+
+// As load_real, with less code, for a dtype that is known to be a float.
+template <class Real>
+PG_INLINE Real load_float(const char* address, DType dtype) {
+  return visit_float(dtype, [&](auto element) PG_LAMBDA {
     return static_cast<Real>(load<typename decltype(element)::Type>(address));
   });
 }

@@ -102,6 +102,12 @@ struct Findings {
     offenders[place] = offender;
   }
 
+  PG_INLINE void inspect(const char* address, DType dtype, const Predicate& predicate,
+                         int64_t position) {
+    const uint64_t bits = load_value_bits(address, dtype);
+    if (tally(bits, dtype, predicate)) locate({position, bits});
+  }
+
   PG_INLINE void merge(const Findings& other) {
     bad += other.bad;
     ignored += other.ignored;

@@ -16,6 +16,7 @@ struct Layout {
   PG_INLINE int64_t offset(int64_t index) const {
     int64_t total = 0;
     int dim = 0;
+    PG_NO_UNROLL
     for (; dim < ndim - 1; ++dim) {
       // 64-bit division is a long subroutine on a GPU.
       const int64_t outer =

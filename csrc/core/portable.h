@@ -9,17 +9,23 @@
 // could pick the one that was compiled for AVX-512.
 #ifdef __CUDACC__
 #define PG_INLINE __host__ __device__ __forceinline__
+#define PG_ANY_CALLER _Pragma("nv_exec_check_disable")  // takes host-only or device-only lambdas
 #else
+#define PG_ANY_CALLER
 #define PG_INLINE inline __attribute__((always_inline))
 #endif
+#define PG_HOST_INLINE inline __attribute__((always_inline))
 #define PG_LAMBDA __attribute__((always_inline))
 
 #ifdef __CUDA_ARCH__
 #define PG_UNROLL _Pragma("unroll")
+#define PG_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define PG_UNROLL
+#define PG_NO_UNROLL
 #else
 #define PG_UNROLL _Pragma("GCC unroll 16")
+#define PG_NO_UNROLL
 #endif
 
 namespace pg {

@@ -69,7 +69,7 @@ struct LaneTest {
 // Calls visit(element, whole_floats) with the constants that a scan loop is compiled for: four
 // widths, in which the dtype no longer matters, and four float types that must be whole.
 template <class Visitor>
-PG_INLINE auto visit_test(DType dtype, bool whole_floats, Visitor&& visit) {
+PG_HOST_INLINE auto visit_test(DType dtype, bool whole_floats, Visitor&& visit) {
   if (whole_floats) {
     return visit_float(dtype,
                        [&](auto element) PG_LAMBDA { return visit(element, std::true_type{}); });

@@ -17,12 +17,10 @@ struct Scan {
   PG_INLINE int64_t position(int64_t index) const {
     return first_position + positions.offset(index);
   }
-};
 
-// A bool's byte as 0 or 1; other types as they are.
-PG_INLINE uint64_t load_value_bits(const char* address, DType dtype) {
-  const uint64_t bits = load_bits(address, format_of(dtype).bytes);
-  return dtype == DType::kBool ? bits != 0 : bits;
-}
+  PG_INLINE void inspect(int64_t index, uint64_t bits, DType dtype, Findings& findings) const {
+    if (findings.tally(bits, dtype, predicate)) findings.locate({position(index), bits});
+  }
+};
 
 }  // namespace pg

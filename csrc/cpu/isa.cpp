@@ -24,7 +24,7 @@ struct Isa {
 
 std::vector<Isa> detect() {
   std::vector<Isa> found;
-#if defined(__x86_64__)
+#ifdef PG_X86_ISAS
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

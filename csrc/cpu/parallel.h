@@ -1,7 +1,9 @@
 // The one parallel loop. It runs on the OpenMP pool that torch already loaded.
 #pragma once
 
-#include <cstdint>
+#include <vector>
+
+#include "core/findings.h"
 
 namespace pg::cpu {
 
@@ -14,6 +16,19 @@ void parallel_for(int64_t tasks, int threads, Task&& task) {
   } else {
     for (int64_t index = 0; index < tasks; ++index) task(index);
   }
+}
+
+// Merges describe(begin, count) over one part of [0, extent) for each thread.
+template <class Describe>
+Findings describe_in_parts(int64_t extent, int threads, Describe&& describe) {
+  std::vector<Findings> parts(threads);
+  const int64_t size = ceil_div(extent, threads);
+  parallel_for(threads, threads, [&](int64_t part) {
+    const int64_t begin = lesser(part * size, extent);
+    parts[part] = describe(begin, lesser(size, extent - begin));
+  });
+  for (int part = 1; part < threads; ++part) parts[0].merge(parts[part]);
+  return parts[0];
 }
 
 }  // namespace pg::cpu

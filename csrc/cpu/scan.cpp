@@ -45,14 +45,9 @@ int64_t first_rejecting(const Scan* scans, int64_t count, int threads) {
 }
 
 Findings describe(const Scan& scan, int threads) {
-  std::vector<Findings> parts(threads);
-  const int64_t size = ceil_div(scan.count, threads);
-  parallel_for(threads, threads, [&](int64_t part) {
-    const int64_t begin = lesser(part * size, scan.count);
-    parts[part] = kernels().describe(scan, begin, lesser(size, scan.count - begin));
+  return describe_in_parts(scan.count, threads, [&](int64_t begin, int64_t count) {
+    return kernels().describe(scan, begin, count);
   });
-  for (int part = 1; part < threads; ++part) parts[0].merge(parts[part]);
-  return parts[0];
 }
 
 }  // namespace pg::cpu

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "core/binary_cross_entropy.h"
+#include "core/cross_entropy.h"
 #include "core/subject.h"
 
 namespace pg::cuda {
@@ -39,6 +41,15 @@ inline constexpr int kMaxListed = 96;  // what fits in 4 KB of kernel arguments
 bool is_listable(const Scan& scan);
 Ticket scan_finite_list(const std::vector<Scan>& scans, Stream stream,
                         std::vector<Subject> subjects);
+
+// A forward pass has one partial result for each block, in device memory that the caller provides.
+inline constexpr int kMaxPartials = 4096;
+Ticket forward(const CrossEntropy& problem, Totals* partials, Stream stream,
+               std::vector<Subject> subjects);
+Ticket forward(const BinaryCrossEntropy& problem, Totals* partials, Stream stream,
+               std::vector<Subject> subjects);
+void backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream);
+void backward(const BinaryCrossEntropy& problem, const Operand& gradient, Stream stream);
 
 // The ticket that must arrive before another launch finds a free slot, or 0.
 Ticket ticket_in_the_way();

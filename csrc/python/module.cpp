@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cpu/isa.h"
+#include "python/losses.h"
 #include "python/reports.h"
 #include "python/scan.h"
 
@@ -32,6 +33,7 @@ PYBIND11_MODULE(PG_MODULE, module) {
 
   py::register_local_exception<cuda::Unserved>(module, "Unserved", PyExc_RuntimeError);
   py::register_local_exception<TooManyDims>(module, "TooManyDims", PyExc_ValueError);
+  py::register_local_exception<Unreadable>(module, "Unreadable", PyExc_ValueError);
 #ifdef PG_CUDA_VERSION
   module.attr("cuda_version") = PG_CUDA_VERSION;
   module.attr("cuda_architectures") = PG_CUDA_ARCHITECTURES;
@@ -46,6 +48,7 @@ PYBIND11_MODULE(PG_MODULE, module) {
   module.def("fail_at_exit", [] { Py_AtExit(exit_with_failure); });
   bind_reports(module);
   bind_scan(module);
+  bind_losses(module);
 }
 
 }  // namespace pg::python

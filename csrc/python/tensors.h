@@ -22,6 +22,11 @@ bool is_plain_tensor(PyObject* object);
 // The view stays valid while the caller holds the object.
 bool read_view(PyObject* object, View& view);
 
+// Thrown where the caller has no other way to say that read_view failed.
+struct Unreadable : std::runtime_error {
+  Unreadable() : std::runtime_error("the kernels cannot read this tensor's memory") {}
+};
+
 cuda::Stream current_stream(int device);
 
 // How many threads a job over this many bytes should use.

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._C import _functorch
 
+from pyguard_kernels.runtime import backend
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (
     torch.bool,
@@ -14,6 +16,9 @@ INTEGERS = (
     *(torch.int8, torch.int16, torch.int32, torch.int64),
 )
 
+_NATIVE_DEVICES = (
+    ("cpu", "cuda") if backend.native.cuda_version and not torch.version.hip else ("cpu",)
+)
 _warned_unserved = False
 
 
@@ -54,6 +59,19 @@ def is_tracing() -> bool:
         torch._C._get_dispatch_mode(proxy) is not None
         or torch._ops._get_dispatch_mode_pre_dispatch(proxy) is not None
     )
+
+
+def describe_size(template: str, size: Any) -> str:
+    """The size in words, except while compiling, where that would tie the graph to it."""
+    return (
+        ""
+        if torch.compiler.is_dynamo_compiling() or type(size) is not int
+        else template.format(size)
+    )
+
+
+def has_kernels(device_type: str) -> bool:
+    return device_type in _NATIVE_DEVICES
 
 
 def is_dtensor(t: object) -> bool:

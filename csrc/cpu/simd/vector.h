@@ -44,10 +44,37 @@ PG_INLINE T reduce_lanes(Vector<T, kCount> lanes, Combine&& combine) {
   }
 }
 
+template <class T>
+PG_INLINE T sum_lanes(Vector<T> lanes) {
+  return reduce_lanes<T>(lanes, [](auto a, auto b) PG_LAMBDA { return a + b; });
+}
+
+template <class T>
+PG_INLINE T max_lane(Vector<T> lanes) {
+  return reduce_lanes<T>(lanes, [](auto a, auto b) PG_LAMBDA { return greater(a, b); });
+}
+
+// The signed integer that a comparison of Reals yields in each lane.
+template <class Real>
+using IndexOf = std::make_signed_t<Unsigned<sizeof(Real)>>;
+
+template <class T>
+PG_INLINE Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  PG_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 template <class Mask>
 PG_INLINE bool any_lane(Mask mask) {
   return reduce_lanes<uint64_t>(bit_cast<Vector<uint64_t>>(mask),
                                 [](auto a, auto b) PG_LAMBDA { return a | b; });
+}
+
+// Computed as an integer, because the address may lie beyond the tensor; a prefetch cannot fault.
+PG_INLINE void prefetch(const char* address, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(address) + ahead), 0, 2);
 }
 
 }  // namespace pg::cpu::PG_ISA

@@ -1,0 +1,147 @@
+// Both binary cross entropies: their arithmetic, and one call as both back ends receive it.
+//
+//   of probabilities: loss = -w * (t * max(log p, -100) + (1 - t) * max(log(1 - p), -100))
+//   of logits:        loss = w * ((1 - t) * softplus(x) + pos_weight * t * softplus(-x))
+#pragma once
+
+#include "core/loss.h"
+
+namespace pg {
+
+// Tested on the bits, as core/predicate.h does. U is as wide as V, and unsigned.
+template <class U, class Real, class V>
+PG_INLINE auto is_not_probability(V value) {
+  using Bits = Unsigned<sizeof(Real)>;
+  const U bits = bit_cast<U>(value);
+  return (bits > bit_cast<Bits>(Real{1})) & (bits != Bits{1} << (8 * sizeof(Real) - 1));
+}
+
+// One element's operands, or a vector of them.
+template <class V, class Math>
+struct BinaryTerm {
+  V input, target, weight, pos_weight;
+
+  // An invalid term has a NaN loss and no gradient.
+  template <bool kLogits, class U, class Real>
+  PG_INLINE V checked_loss() const {
+    return is_invalid<kLogits, U, Real>() ? not_a_number<V>() : loss<kLogits>();
+  }
+
+  template <bool kLogits, class U, class Real>
+  PG_INLINE V checked_gradient(V upstream) const {
+    return is_invalid<kLogits, U, Real>() ? V{} : upstream * gradient<kLogits>();
+  }
+
+  template <bool kLogits, class U, class Real>
+  PG_INLINE auto is_invalid() const {
+    if constexpr (kLogits) {
+      return is_not_probability<U, Real>(target);
+    } else {
+      return is_not_probability<U, Real>(target) | is_not_probability<U, Real>(input);
+    }
+  }
+
+  template <bool kLogits>
+  PG_INLINE V loss() const {
+    if constexpr (kLogits) {
+      const V tail = Math::log1p(Math::exp_nonpositive(-magnitude(input)));
+      const V sum = (1 - target) * (greater(V{}, input) + tail) +
+                    pos_weight * target * (greater(V{}, -input) + tail);
+      return input == -INFINITY ? not_a_number<V>() : weight * sum;  // as torch has it
+    } else {
+      const V floor = splat<V>(-100);
+      return weight * ((target - 1) * greater(floor, Math::log1p(-input)) -
+                       target * greater(floor, Math::log(input)));
+    }
+  }
+
+  template <bool kLogits>
+  PG_INLINE V gradient() const {
+    if constexpr (kLogits) {
+      // Both sigmoids are formed directly, since 1 - sigmoid(x) loses every digit at large x.
+      const V small = Math::exp_nonpositive(-magnitude(input));
+      const V one = splat<V>(1);
+      const V positive = input >= 0 ? one : small, negative = input >= 0 ? small : one;
+      return weight * ((1 - target) * positive - pos_weight * target * negative) / (1 + small);
+    } else {
+      return weight * (input - target) / greater(splat<V>(1e-12f), input * (1 - input));
+    }
+  }
+};
+
+// All operands are broadcast to one shape and walked in the input's memory order.
+struct BinaryCrossEntropy {
+  enum Tensor { kInput, kTarget, kWeight, kPosWeight, kLogits, kLoss };
+
+  int64_t count;
+  bool from_logits;
+  bool in_double;
+  Operand operands[4];         // by Tensor; an absent weight has null data
+  Predicate probabilities[2];  // for the input's dtype and the target's
+  Layout positions;            // the same walk, in row-major positions
+  LossOutput loss;             // in the backward pass, the gradient of the loss
+
+  template <class Real, class Math>
+  PG_INLINE BinaryTerm<Real, Math> term_at(int64_t index) const {
+    Real values[4];
+    PG_NO_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      values[i] = operands[i].data ? load_real<Real>(operands[i].at(index), operands[i].dtype) : 1;
+    }
+    return {values[kInput], values[kTarget], values[kWeight], values[kPosWeight]};
+  }
+
+  // The bits of Totals::suspects for one term whose loss came out as `value`.
+  template <class Real, class Math>
+  PG_INLINE uint32_t suspects_of(const BinaryTerm<Real, Math>& term, Real value) const {
+    using Bits = Unsigned<sizeof(Real)>;
+    if (!from_logits && is_not_probability<Bits, Real>(term.input)) return 1 << kInput;
+    if (is_not_probability<Bits, Real>(term.target)) return 1 << kTarget;
+    if (magnitude(value) < loss.term_limit<Real>() || loss.allow_nonfinite) return 0;
+    if (!(magnitude(term.weight) < INFINITY)) return 1 << kWeight;
+    return 1 << (magnitude(term.pos_weight) < INFINITY ? kLogits : kPosWeight);
+  }
+
+  PG_INLINE double gradient_scale() const {
+    return loss.reduction == Reduction::kMean ? 1.0 / count : 1.0;
+  }
+
+  PG_INLINE Conclusion conclude(const Totals& totals) const {
+    const bool overflows = loss.store_overflows(totals.loss, double(count));
+    if (totals.suspects) return {Verdict::kRejected, first_suspect(totals.suspects)};
+    return {overflows ? Verdict::kTotalOverflow : Verdict::kClean, kLoss};
+  }
+
+  PG_INLINE int64_t extent(int) const { return count; }
+
+  PG_INLINE void inspect(int subject, int64_t index, Findings& findings) const {
+    const Operand& operand = operands[subject == kLogits ? kInput : subject];
+    Predicate predicate = probabilities[subject == kTarget];
+    if (subject > kTarget) {
+      if (!(in_double ? blames<double>(subject, index) : blames<float>(subject, index))) return;
+      predicate = rejects_everything();
+    }
+    findings.inspect(operand.at(index), operand.dtype, predicate, positions.offset(index));
+  }
+
+ private:
+  template <class Real>
+  PG_INLINE bool blames(int subject, int64_t index) const {
+    const auto term = term_at<Real, ScalarMath>(index);
+    return suspects_of(term,
+                       from_logits ? term.template loss<true>() : term.template loss<false>()) >>
+               subject &
+           1;
+  }
+};
+
+// Calls visit(Real{}, from_logits) with the constants that the kernels are compiled for.
+template <class Visitor>
+PG_HOST_INLINE auto visit_variant(const BinaryCrossEntropy& problem, Visitor&& visit) {
+  const auto of = [&](auto real) {
+    return problem.from_logits ? visit(real, std::true_type{}) : visit(real, std::false_type{});
+  };
+  return problem.in_double ? of(double{}) : of(float{});
+}
+
+}  // namespace pg

@@ -1,0 +1,101 @@
+// The arithmetic of cross entropy. V is a scalar or a vector of float or double, and Math supplies
+// exp and log for it.
+//
+//   loss       = keep * w[t] * (max - x[t] + log_sum) + share * sum_c w[c] * (max - x[c] + log_sum)
+//   d loss/d x = p * (keep * w[t] + share * sum_c w[c]) - keep * w[t] * [c = t] - share * w[c]
+//
+// where p = exp(x - max - log_sum), keep = 1 - smoothing and share = smoothing / classes. The max
+// and log_sum are never added together: at a logit offset of 1e4 that alone would cost four digits.
+#pragma once
+
+#include <cfloat>
+
+#include "core/loss.h"
+
+namespace pg {
+
+template <class Real>
+struct Smoothing {
+  Real keep, share;
+};
+
+// A softmax over the logits seen so far.
+template <class V, class Math, bool kSmooth>
+struct RunningSoftmax {
+  V max;
+  V sum;     // of exp(x - max)
+  V spread;  // of w * (max - x), with smoothing
+  V weight;  // of w, with smoothing
+
+  // The max starts finite, so that a leading run of -inf gives exp(-inf), not exp(NaN).
+  template <class Real>
+  static PG_INLINE RunningSoftmax empty() {
+    return {splat<V>(sizeof(Real) == 4 ? -double{FLT_MAX} : -DBL_MAX), V{}, V{}, V{}};
+  }
+
+  // Call before adding any logit above the present max.
+  PG_INLINE void raise(V candidate) {
+    const V raised = greater(candidate, max);
+    sum *= Math::exp_nonpositive(max - raised);
+    if constexpr (kSmooth) spread += weight != 0 ? weight * (raised - max) : V{};
+    max = raised;
+  }
+
+  PG_INLINE void add(V logit) { sum += Math::exp_nonpositive(logit - max); }
+
+  PG_INLINE void add_to_spread(V logit, V class_weight) {
+    if constexpr (kSmooth) {
+      spread += class_weight * (max - logit);
+      weight += class_weight;
+    }
+  }
+
+  // The sum is at least 1, unless the row is all -inf or holds a NaN or +inf.
+  PG_INLINE V log_sum() const { return sum >= 0.5f ? Math::log(sum) : not_a_number<V>(); }
+
+  template <class Real>
+  PG_INLINE V loss(V log_sum, V label_logit, V label_weight, Smoothing<Real> smoothing) const {
+    const V plain = label_weight * ((max - label_logit) + log_sum);
+    if constexpr (kSmooth)
+      return smoothing.keep * plain + smoothing.share * (spread + weight * log_sum);
+    return plain;
+  }
+};
+
+// The gradient of one position's loss, as a function of each of its logits.
+template <class V, class Math>
+struct SoftmaxGradient {
+  V max, log_sum;
+  V of_probability, of_label, of_class_weight;
+
+  template <class Real>
+  static PG_INLINE SoftmaxGradient of(V max, V log_sum, V upstream, V label_weight,
+                                      Real total_weight, Smoothing<Real> smoothing) {
+    const V of_label = upstream * (smoothing.keep * label_weight);
+    const V of_class_weight = upstream * smoothing.share;
+    return {max, log_sum,
+            smoothing.share != 0 ? of_label + of_class_weight * total_weight : of_label, of_label,
+            of_class_weight};
+  }
+
+  // The 1 is subtracted here, in full precision: p = 0.999 would round to 1 in bfloat16.
+  template <bool kSmooth, class Mask>
+  PG_INLINE V at(V logit, Mask is_label, V class_weight) const {
+    const V probability = Math::exp_nonpositive((logit - max) - log_sum);
+    const V gradient = probability * of_probability - (is_label ? of_label : V{});
+    if constexpr (kSmooth) return gradient - of_class_weight * class_weight;
+    return gradient;
+  }
+};
+
+// Calls visit(first, size) over [0, count) with compile-time sizes: kSize while it fits, then
+// halves.
+PG_ANY_CALLER
+template <int kSize, class Visitor>
+PG_INLINE void for_each_group(int first, int count, Visitor&& visit) {
+  PG_NO_UNROLL
+  for (; count - first >= kSize; first += kSize) visit(first, std::integral_constant<int, kSize>{});
+  if constexpr (kSize > 1) for_each_group<kSize / 2>(first, count, visit);
+}
+
+}  // namespace pg

@@ -1,0 +1,104 @@
+// Splits a loss into tasks of a fixed size, and adds up their totals in a fixed order.
+#include "cpu/losses.h"
+
+#include <sys/mman.h>
+
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+namespace pg::cpu {
+namespace {
+
+constexpr int64_t kTaskElements = 32 << 10;
+
+struct Tasks {
+  int64_t extent, size;
+
+  int64_t count() const { return ceil_div(extent, size); }
+
+  template <class Work>
+  void run(int threads, Work&& work) const {
+    parallel_for(count(), threads, [&](int64_t task) {
+      work(task, task * size, lesser(size, extent - task * size));
+    });
+  }
+};
+
+Tasks tasks_of(const CrossEntropy& problem) {
+  const int64_t size = ceil_div(kTaskElements, problem.classes);
+  if (problem.logits.has_adjacent_classes()) return {problem.positions, size};
+  // Planes are best read in long runs, as long as that leaves a few tasks to share out.
+  const int64_t step = problem.positions >= 8192 ? 1024 : 64;
+  return {problem.positions,
+          ceil_div(greater(size, lesser<int64_t>(problem.positions / 8, 1024)), step) * step};
+}
+
+Tasks tasks_of(const BinaryCrossEntropy& problem) { return {problem.count, kTaskElements}; }
+
+template <class Loss>
+Totals add_up(const Loss& problem, Forward<Loss>* kernel, int threads) {
+  const Tasks tasks = tasks_of(problem);
+  std::vector<Totals> parts(tasks.count());
+  tasks.run(threads, [&](int64_t task, int64_t begin, int64_t count) {
+    parts[task] = kernel(problem, begin, count);
+  });
+  Totals totals{};
+  for (const Totals& part : parts) totals = totals + part;
+  return totals;
+}
+
+template <class Loss>
+Outcome outcome_of(const Loss& problem, Conclusion conclusion, int threads) {
+  Outcome outcome{conclusion.verdict, conclusion.subject, {}};
+  outcome.findings.clear();
+  if (!conclusion.needs_findings()) return outcome;
+  outcome.findings = describe_in_parts(problem.extent(conclusion.subject), threads,
+                                       [&](int64_t begin, int64_t count) {
+                                         Findings findings;
+                                         findings.clear();
+                                         for (int64_t index = begin; index < begin + count; ++index)
+                                           problem.inspect(conclusion.subject, index, findings);
+                                         return findings;
+                                       });
+  return outcome;
+}
+
+}  // namespace
+
+Outcome forward(const CrossEntropy& problem, int threads) {
+  const Totals totals = add_up(problem, kernels().cross_entropy_forward, threads);
+  const double weight_sum = problem.needs_weight_sum(totals) ? problem.sum_weights(0, 1) : 0;
+  return outcome_of(problem, problem.conclude(totals, weight_sum), threads);
+}
+
+Outcome forward(const BinaryCrossEntropy& problem, int threads) {
+  return outcome_of(
+      problem, problem.conclude(add_up(problem, kernels().binary_cross_entropy_forward, threads)),
+      threads);
+}
+
+void backward(const CrossEntropy& problem, const ClassScores& gradient, int threads) {
+  const auto kernel = kernels().cross_entropy_backward;
+  tasks_of(problem).run(threads, [&](int64_t, int64_t begin, int64_t count) {
+    kernel(problem, gradient, begin, count);
+  });
+}
+
+void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int threads) {
+  const auto kernel = kernels().binary_cross_entropy_backward;
+  tasks_of(problem).run(threads, [&](int64_t, int64_t begin, int64_t count) {
+    kernel(problem, gradient, begin, count);
+  });
+}
+
+void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(data) + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  // Only advice: where it is refused, the pages are merely small.
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace pg::cpu

@@ -1,0 +1,127 @@
+// Elementwise: each operand is brought into a tile of float or double, unless it already is one.
+#include "cpu/simd/convert.h"
+#include "cpu/simd/kernels.h"
+#include "cpu/simd/math.h"
+
+namespace pg::cpu::PG_ISA {
+namespace {
+
+constexpr int kTile = 512;
+
+template <class Real>
+class TermTile {
+  using V = Vector<Real>;
+
+ public:
+  explicit TermTile(const BinaryCrossEntropy& problem) : problem_(problem) {
+    for (int i = 0; i < kTile; ++i) ones_[i] = 1;
+  }
+
+  // A last partial vector is padded with valid values of weight 0.
+  void read(int64_t begin, int count) {
+    const bool partial = count % kLanes<Real>;
+    for (int i = 0; i < 4; ++i) {
+      const Operand& operand = problem_.operands[i];
+      const Format format = format_of(operand.dtype);
+      if (operand.data && operand.is_flat()) {
+        for (int line = 0; line < count * format.bytes; line += 64)
+          prefetch(operand.at(begin) + line, 2 * kTile * format.bytes);
+      }
+      if (!partial && !operand.data) {
+        values_[i] = ones_;
+      } else if (!partial && operand.is_flat() && format.is_float() &&
+                 format.bytes == sizeof(Real)) {
+        values_[i] = reinterpret_cast<const Real*>(operand.at(begin));
+      } else {
+        values_[i] = buffers_[i];
+        store(buffers_[i] + (count - 1) / kLanes<Real> * kLanes<Real>, V{});
+        if (operand.data) {
+          read_tile(operand, begin, count, buffers_[i]);
+        } else {
+          memcpy(buffers_[i], ones_, count * sizeof(Real));
+        }
+      }
+    }
+  }
+
+  PG_INLINE BinaryTerm<V, VectorMath<Real>> vector_at(int i) const {
+    return {load<V>(values_[0] + i), load<V>(values_[1] + i), load<V>(values_[2] + i),
+            load<V>(values_[3] + i)};
+  }
+
+  PG_INLINE BinaryTerm<Real, ScalarMath> at(int i) const {
+    return {load<Real>(values_[0] + i), load<Real>(values_[1] + i), load<Real>(values_[2] + i),
+            load<Real>(values_[3] + i)};
+  }
+
+ private:
+  const BinaryCrossEntropy& problem_;
+  const Real* values_[4];
+  alignas(64) Real buffers_[4][kTile], ones_[kTile];
+};
+
+template <class Real, bool kLogits>
+Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
+  using V = Vector<Real>;
+  using Bits = Vector<Unsigned<sizeof(Real)>>;
+  TermTile<Real> tile(problem);
+  alignas(64) Real losses[kTile];
+  DoubleSum<Real> total;
+  uint64_t suspects = 0;
+  const Real limit = problem.loss.term_limit<Real>();
+  for (; begin < end; begin += kTile) {
+    const int count = lesser<int64_t>(end - begin, kTile);
+    tile.read(begin, count);
+    Vector<IndexOf<Real>> trouble{};
+    for (int i = 0; i < count; i += kLanes<Real>) {
+      const V loss = tile.vector_at(i).template checked_loss<kLogits, Bits, Real>();
+      trouble |= ~(magnitude(loss) < limit);
+      total.add(loss);
+      store(losses + i, loss);
+    }
+    if (any_lane(trouble)) {
+      for (int i = 0; i < count; ++i) suspects |= problem.suspects_of(tile.at(i), losses[i]);
+    }
+    if (problem.loss.reduction == Reduction::kNone)
+      write_tile(problem.loss.values, begin, count, losses);
+  }
+  return {total.total(), 0, suspects};
+}
+
+template <class Real, bool kLogits>
+void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_t begin,
+              int64_t end) {
+  using V = Vector<Real>;
+  using Bits = Vector<Unsigned<sizeof(Real)>>;
+  TermTile<Real> tile(problem);
+  alignas(64) Real results[kTile] = {};
+  const Real scale = problem.gradient_scale();
+  for (; begin < end; begin += kTile) {
+    const int count = lesser<int64_t>(end - begin, kTile);
+    tile.read(begin, count);
+    read_tile(problem.loss.values, begin, count, results);
+    for (int i = 0; i < count; i += kLanes<Real>) {
+      store(results + i, tile.vector_at(i).template checked_gradient<kLogits, Bits, Real>(
+                             load<V>(results + i) * scale));
+    }
+    write_tile(gradient, begin, count, results);
+  }
+}
+
+}  // namespace
+
+Totals binary_cross_entropy_forward(const BinaryCrossEntropy& problem, int64_t begin,
+                                    int64_t count) {
+  return visit_variant(problem, [&](auto real, auto logits) {
+    return forward<decltype(real), logits>(problem, begin, begin + count);
+  });
+}
+
+void binary_cross_entropy_backward(const BinaryCrossEntropy& problem, const Operand& gradient,
+                                   int64_t begin, int64_t count) {
+  visit_variant(problem, [&](auto real, auto logits) {
+    backward<decltype(real), logits>(problem, gradient, begin, begin + count);
+  });
+}
+
+}  // namespace pg::cpu::PG_ISA

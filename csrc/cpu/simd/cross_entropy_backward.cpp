@@ -1,0 +1,137 @@
+// Reads each logit once more, and writes its gradient. A position that is not counted gets zeros.
+#include "cpu/simd/class_tile.h"
+#include "cpu/simd/kernels.h"
+
+namespace pg::cpu::PG_ISA {
+namespace {
+
+template <class T, bool kSmooth>
+class BackwardPass {
+  using Real = RealOf<T>;
+  using V = Vector<Real>;
+  using Index = IndexOf<Real>;
+  using Gradient = SoftmaxGradient<V, VectorMath<Real>>;
+  static constexpr int kWidth = kLanes<Real>;
+
+ public:
+  BackwardPass(const CrossEntropy& problem, const ClassScores& gradient)
+      : problem_(problem),
+        gradient_(gradient),
+        smoothing_(problem.smoothing<Real>()),
+        total_weight_(problem.total_weight<Real>()) {}
+
+  void run(int64_t begin, int64_t end) {
+    while (begin < end) {
+      const TilePlan plan =
+          plan_tile<Real>(problem_.logits, gradient_, problem_.classes, begin, end - begin);
+      read_positions(begin, plan.count);
+      if (plan.walk == Walk::kRows) {
+        walk_rows(begin, plan.count);
+      } else {
+        walk_planes(begin, plan);
+      }
+      begin += plan.count;
+    }
+  }
+
+ private:
+  void read_positions(int64_t begin, int count) {
+    labels_.read(problem_, begin, count);
+    const int last_vector = (count - 1) / kWidth * kWidth;
+    store(max_ + last_vector, V{});
+    store(log_sum_ + last_vector, V{});
+    store(upstream_ + last_vector, V{});
+    memcpy(max_, problem_.maxima<Real>() + begin, count * sizeof(Real));
+    memcpy(log_sum_, problem_.log_sums<Real>() + begin, count * sizeof(Real));
+    read_tile(problem_.loss.values, begin, count, upstream_);
+    const Real denominator = problem_.denominator<Real>();
+    for (int i = 0; i < count; i += kWidth) {
+      store(log_sum_ + i, magnitude(load<V>(log_sum_ + i)));
+      store(upstream_ + i, load<V>(upstream_ + i) / denominator);
+    }
+  }
+
+  // `read` takes one of the tile's arrays to a vector.
+  template <class Read>
+  PG_INLINE Gradient gradient_of(Read&& read) const {
+    return Gradient::of(read(max_), read(log_sum_), read(upstream_), read(labels_.weight),
+                        total_weight_, smoothing_);
+  }
+
+  void walk_planes(int64_t begin, TilePlan plan) {
+    for_each_group<kPlanes / 2>(0, problem_.classes, [&](int first, auto size) {
+      if (plan.walk == Walk::kPlanes) {
+        const Planes logits = planes_of(problem_.logits, first, begin);
+        write_planes<size>(logits, planes_of(gradient_, first, begin), first, plan.count,
+                           size * logits.stride);
+      } else {
+        const Planes staged = stage_.template fill<size>(problem_.logits, first, begin, plan.count);
+        write_planes<size>(staged, staged, first, plan.count, 0);
+        stage_.template drain<size>(gradient_, first, begin, plan.count);
+      }
+    });
+  }
+
+  template <int kSize>
+  void write_planes(Planes logits, Planes result, int first_class, int count, int64_t ahead) const {
+    Real weights[kSize];
+    for (int plane = 0; plane < kSize; ++plane)
+      weights[plane] = problem_.weight_of<Real>(first_class + plane);
+    for (int i = 0; i < count; i += kWidth) {
+      const Gradient gradient =
+          gradient_of([&](const Real* values) PG_LAMBDA { return load<V>(values + i); });
+      const auto counted = labels_.at(i) >= 0;
+      const auto label = labels_.at(i) - first_class;
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) {
+        prefetch(logits.at<T>(plane, i), ahead);
+        prefetch(result.at<T>(plane, i), ahead);
+        const V value = gradient.template at<kSmooth>(load_vector<T>(logits.at<T>(plane, i)),
+                                                      label == plane, splat<V>(weights[plane]));
+        store_vector<T>(result.at<T>(plane, i), counted ? value : V{});
+      }
+    }
+  }
+
+  void walk_rows(int64_t begin, int count) {
+    const int classes = problem_.classes;
+    char* results[kTile];
+    for_each_row(gradient_, begin, count, [&](int i, char* row) PG_LAMBDA { results[i] = row; });
+    for_each_row(problem_.logits, begin, count, [&](int i, const char* row) PG_LAMBDA {
+      char* const result = results[i];
+      if (labels_.label[i] < 0) return void(memset(result, 0, classes * sizeof(T)));
+      const Gradient gradient =
+          gradient_of([&](const Real* values) PG_LAMBDA { return splat<V>(values[i]); });
+      const auto label = labels_.label[i] - lane_numbers<Index>();
+      const auto write = [&](int c) PG_LAMBDA {
+        prefetch(row + c * sizeof(T), 4096);
+        const V weights = kSmooth ? class_weights<Real>(problem_, c) : V{};
+        store_vector<T>(result + c * sizeof(T),
+                        gradient.template at<kSmooth>(load_vector<T>(row + c * sizeof(T)),
+                                                      label == c, weights));
+      };
+      for (int c = 0; classes - c > kWidth; c += kWidth) write(c);
+      write(classes - kWidth);  // may overlap the one before
+    });
+  }
+
+  const CrossEntropy& problem_;
+  const ClassScores& gradient_;
+  const Smoothing<Real> smoothing_;
+  const Real total_weight_;
+  Labels<Real> labels_;
+  alignas(64) Real max_[kTile], log_sum_[kTile], upstream_[kTile];
+  Stage<T> stage_;
+};
+
+}  // namespace
+
+void cross_entropy_backward(const CrossEntropy& problem, const ClassScores& gradient, int64_t begin,
+                            int64_t count) {
+  visit_variant(problem, [&](auto element, auto smooths) {
+    BackwardPass<typename decltype(element)::Type, smooths>(problem, gradient)
+        .run(begin, begin + count);
+  });
+}
+
+}  // namespace pg::cpu::PG_ISA

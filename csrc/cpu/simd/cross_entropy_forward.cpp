@@ -1,0 +1,209 @@
+// Reads each logit once, and keeps only a max and a log-sum for each position.
+#include "cpu/simd/class_tile.h"
+#include "cpu/simd/kernels.h"
+
+namespace pg::cpu::PG_ISA {
+namespace {
+
+template <class T, bool kSmooth>
+class ForwardPass {
+  using Real = RealOf<T>;
+  using V = Vector<Real>;
+  using Index = IndexOf<Real>;
+  using Softmax = RunningSoftmax<V, VectorMath<Real>, kSmooth>;
+  static constexpr int kWidth = kLanes<Real>;
+  static constexpr int kRowChunk = 2048;  // classes; read twice, the second time from the L1 cache
+
+ public:
+  explicit ForwardPass(const CrossEntropy& problem) : problem_(problem) {}
+
+  Totals run(int64_t begin, int64_t end) {
+    Totals totals{};
+    while (begin < end) {
+      const TilePlan plan =
+          plan_tile<Real>(problem_.logits, problem_.logits, problem_.classes, begin, end - begin);
+      labels_.read(problem_, begin, plan.count);
+      if (plan.walk == Walk::kRows || !labels_.any_counted) {
+        walk_rows(begin, plan.count);
+      } else {
+        walk_planes(begin, plan);
+      }
+      totals = totals + finish(begin, plan.count);
+      begin += plan.count;
+    }
+    return totals;
+  }
+
+ private:
+  PG_INLINE Softmax state_at(int i) const {
+    return {load<V>(max_ + i), load<V>(sum_ + i), kSmooth ? load<V>(spread_ + i) : V{},
+            splat<V>(weight_)};
+  }
+
+  PG_INLINE void set_state(int i, const Softmax& state, V label_logit) {
+    store(max_ + i, state.max);
+    store(sum_ + i, state.sum);
+    if constexpr (kSmooth) store(spread_ + i, state.spread);
+    store(label_logit_ + i, label_logit);
+  }
+
+  void walk_planes(int64_t begin, TilePlan plan) {
+    weight_ = 0;
+    for_each_group<kPlanes>(0, problem_.classes, [&](int first, auto size) {
+      const Planes planes =
+          plan.walk == Walk::kPlanes
+              ? planes_of(problem_.logits, first, begin)
+              : stage_.template fill<size>(problem_.logits, first, begin, plan.count);
+      // The next planes are far away, where the hardware would not look.
+      const int64_t ahead = plan.walk != Walk::kPlanes ? 0
+                            : first + size < problem_.classes
+                                ? size * planes.stride
+                                : plan.count * int64_t{sizeof(T)} - first * planes.stride;
+      if (first == 0) {
+        add_planes<size, true>(planes, first, plan.count, ahead);
+      } else {
+        add_planes<size, false>(planes, first, plan.count, ahead);
+      }
+    });
+  }
+
+  template <int kSize, bool kFirst>
+  void add_planes(Planes planes, int first_class, int count, int64_t ahead) {
+    Real weights[kSize];
+    for (int plane = 0; plane < kSize; ++plane)
+      weights[plane] = problem_.weight_of<Real>(first_class + plane);
+    Softmax state = Softmax::template empty<Real>();
+    for (int i = 0; i < count; i += kWidth) {
+      V logits[kSize];
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) {
+        prefetch(planes.at<T>(plane, i), ahead);
+        logits[plane] = load_vector<T>(planes.at<T>(plane, i));
+      }
+      V highest = logits[0];
+      PG_UNROLL
+      for (int plane = 1; plane < kSize; ++plane) highest = greater(logits[plane], highest);
+      V label_logit{};
+      if constexpr (kFirst) {
+        state = Softmax::template empty<Real>();
+        state.max = greater(highest, state.max);
+      } else {
+        state = state_at(i);
+        state.raise(highest);
+        label_logit = load<V>(label_logit_ + i);
+      }
+      const auto label = labels_.at(i) - first_class;
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) {
+        state.add(logits[plane]);
+        state.add_to_spread(logits[plane], splat<V>(weights[plane]));
+        label_logit = label == plane ? logits[plane] : label_logit;
+      }
+      set_state(i, state, label_logit);
+    }
+    weight_ = state.weight[0];
+  }
+
+  void walk_rows(int64_t begin, int count) {
+    weight_ = 0;
+    for (int i = 0; i < count; i += kWidth) set_state(i, Softmax{}, V{});
+    if (!labels_.any_counted) return;
+    for_each_row(problem_.logits, begin, count, [&](int i, const char* row) PG_LAMBDA {
+      if (labels_.label[i] < 0) return;
+      const Softmax state = softmax_of_row(row);
+      max_[i] = state.max[0];
+      sum_[i] = sum_lanes<Real>(state.sum);
+      if constexpr (kSmooth) {
+        spread_[i] = sum_lanes<Real>(state.spread);
+        weight_ = sum_lanes<Real>(state.weight);
+      }
+      label_logit_[i] = load<T>(row + labels_.label[i] * sizeof(T));
+    });
+  }
+
+  // Every lane of the result has the row's max. A last partial vector overlaps the one before.
+  PG_INLINE Softmax softmax_of_row(const char* row) const {
+    const int classes = problem_.classes;
+    const auto logits_at = [&](int c) PG_LAMBDA { return load_vector<T>(row + c * sizeof(T)); };
+    Softmax state = Softmax::template empty<Real>();
+    for (int first = 0, end; first < classes; first = end) {
+      end = first + lesser(classes - first, kRowChunk);
+      V highest = logits_at(end - kWidth), other = highest;
+      int c = first;
+      for (; end - c >= 4 * kWidth; c += 4 * kWidth) {
+        highest = greater(greater(logits_at(c), logits_at(c + kWidth)), highest);
+        other = greater(greater(logits_at(c + 2 * kWidth), logits_at(c + 3 * kWidth)), other);
+      }
+      for (; end - c > kWidth; c += kWidth) highest = greater(logits_at(c), highest);
+      highest = splat<V>(max_lane<Real>(greater(highest, other)));
+
+      // Summed apart from the chunks before it, so that rounding does not pile up along the row.
+      Softmax chunk{greater(highest, state.max), V{}, V{}, V{}};
+      if (first > 0) state.raise(highest);
+      for (c = first; end - c >= kWidth; c += kWidth) {
+        prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
+        chunk.add(logits_at(c));
+        if constexpr (kSmooth) chunk.add_to_spread(logits_at(c), class_weights<Real>(problem_, c));
+      }
+      if (c < end) {
+        const auto fresh = lane_numbers<Index>() >= kWidth - (end - c);
+        const V logits = logits_at(end - kWidth);
+        chunk.add(fresh ? logits : splat<V>(-INFINITY));
+        if constexpr (kSmooth)
+          chunk.add_to_spread(fresh ? logits : chunk.max,
+                              fresh ? class_weights<Real>(problem_, end - kWidth) : V{});
+      }
+      state = first == 0 ? chunk
+                         : Softmax{chunk.max, state.sum + chunk.sum, state.spread + chunk.spread,
+                                   state.weight + chunk.weight};
+    }
+    return state;
+  }
+
+  Totals finish(int64_t begin, int count) {
+    const Smoothing<Real> smoothing = problem_.smoothing<Real>();
+    const Real limit = problem_.loss.term_limit<Real>();
+    DoubleSum<Real> total_loss, total_weight;
+    Vector<Index> not_finite{};
+    Real *const log_sums = sum_, *const losses = label_logit_;
+    for (int i = 0; i < count; i += kWidth) {
+      const Softmax state = state_at(i);
+      const auto counted = labels_.at(i) >= 0;
+      const V weight = counted ? load<V>(labels_.weight + i) : V{};
+      const V log_sum = counted ? state.log_sum() : V{};
+      const V loss =
+          counted ? state.loss(log_sum, load<V>(label_logit_ + i), weight, smoothing) : V{};
+      const auto finite = magnitude(loss) < limit;
+      not_finite |= ~finite;
+      total_loss.add(loss);
+      total_weight.add(weight);
+      store(log_sums + i,
+            finite ? log_sum : with_sign_bit<Vector<Unsigned<sizeof(Real)>>, Real>(log_sum));
+      store(losses + i, labels_.at(i) == kBadLabel ? not_a_number<V>() : loss);
+    }
+    memcpy(problem_.maxima<Real>() + begin, max_, count * sizeof(Real));
+    memcpy(problem_.log_sums<Real>() + begin, log_sums, count * sizeof(Real));
+    if (problem_.loss.reduction == Reduction::kNone)
+      write_tile(problem_.loss.values, begin, count, losses);
+    return {total_loss.total(), total_weight.total(),
+            uint64_t{labels_.any_bad} << CrossEntropy::kTarget | uint64_t{any_lane(not_finite)}
+                                                                     << CrossEntropy::kLogits};
+  }
+
+  const CrossEntropy& problem_;
+  Labels<Real> labels_;
+  alignas(64) Real max_[kTile], sum_[kTile], spread_[kTile], label_logit_[kTile];
+  Real weight_;  // of the classes seen so far, which is the same at every position
+  Stage<T> stage_;
+};
+
+}  // namespace
+
+Totals cross_entropy_forward(const CrossEntropy& problem, int64_t begin, int64_t count) {
+  return visit_variant(problem, [&](auto element, auto smooths) {
+    return ForwardPass<typename decltype(element)::Type, smooths>(problem).run(begin,
+                                                                               begin + count);
+  });
+}
+
+}  // namespace pg::cpu::PG_ISA

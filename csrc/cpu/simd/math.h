@@ -1,0 +1,83 @@
+// exp and log on vectors of float or double, good to about one unit in the last place.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace pg::cpu::PG_ISA {
+
+template <class Real>
+class VectorMath {
+  using V = Vector<Real>;
+  using Bits = Vector<Unsigned<sizeof(Real)>>;
+  static constexpr bool kIsFloat = sizeof(Real) == 4;
+  static constexpr Format kFormat = format_of(kIsFloat ? DType::kFloat32 : DType::kFloat64);
+  // ln 2 in two parts; the first times any exponent is exact.
+  static constexpr Real kLn2High = kIsFloat ? 0x1.62ep-1 : 0x1.62e42fep-1;
+  static constexpr Real kLn2Low = kIsFloat ? 3.1946184945309415e-05 : 1.8206359985041462e-09;
+  // Adding this leaves a small number's nearest integer in the low bits.
+  static constexpr Real kRounder = 1.5 * double(uint64_t{1} << kFormat.mantissa);
+
+ public:
+  // exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2. NaN stays NaN; what would be denormal is 0.
+  static PG_INLINE V exp_nonpositive(V x) {
+    const V shifted = x * Real(1.4426950408889634) + (kRounder + kFormat.bias());
+    const V n = shifted - (kRounder + kFormat.bias());
+    const V r = (x - n * kLn2High) - n * kLn2Low;
+    constexpr int kDegree = kIsFloat ? 7 : 13;
+    V series = splat<V>(inverse_factorial(kDegree));
+    PG_UNROLL
+    for (int power = kDegree - 1; power >= 0; --power)
+      series = series * r + Real(inverse_factorial(power));
+    const V result = series * bit_cast<V>(bit_cast<Bits>(shifted) << kFormat.mantissa);
+    return x < Real(kIsFloat ? -87.3 : -708.3) ? V{} : result;
+  }
+
+  // For finite x >= 0. log(0) is below -100 rather than -inf.
+  static PG_INLINE V log(V x) {
+    const auto tiny = x < Real(0x1p-100);
+    const V scaled = bit_cast<V>(bit_cast<Bits>(tiny ? x * Real(0x1p64) : x) &
+                                 splat<Bits>(kFormat.magnitude_bits()));
+    const Split split = split_of(scaled);
+    return log_of(split.fraction, tiny ? split.exponent - 64 : split.exponent);
+  }
+
+  // For y in [-1, 1]. log1p(-1) is below -100 rather than -inf.
+  static PG_INLINE V log1p(V y) {
+    const Split split = split_of(1 + y);
+    const V result = log_of(split.exponent == 0 ? y : split.fraction, split.exponent);
+    return y > -1 ? result : y * 1000;
+  }
+
+ private:
+  static constexpr PG_INLINE double inverse_factorial(int n) {
+    double product = 1;
+    for (int factor = 2; factor <= n; ++factor) product *= factor;
+    return 1 / product;
+  }
+
+  struct Split {  // (1 + fraction) * 2^exponent, with 1 + fraction between sqrt(1/2) and sqrt(2)
+    V fraction, exponent;
+  };
+
+  static PG_INLINE Split split_of(V x) {
+    const Bits root_half = bit_cast<Bits>(splat<V>(0.7071067811865476));
+    const Bits moved = bit_cast<Bits>(x) + (bit_cast<Bits>(splat<V>(1)) - root_half);
+    const V exponent =
+        bit_cast<V>((moved >> kFormat.mantissa) + bit_cast<Bits>(splat<V>(kRounder)));
+    return {bit_cast<V>((moved & splat<Bits>(kFormat.fraction_bits())) + root_half) - 1,
+            exponent - (kRounder + kFormat.bias())};
+  }
+
+  // log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2 s = f - s f keeps the leading term exact.
+  static PG_INLINE V log_of(V f, V exponent) {
+    const V s = f / (2 + f), square = s * s;
+    constexpr int kTerms = kIsFloat ? 4 : 10;
+    V series = splat<V>(2.0 / (2 * kTerms + 1));
+    PG_UNROLL
+    for (int term = kTerms - 1; term >= 1; --term)
+      series = series * square + Real(2.0 / (2 * term + 1));
+    return exponent * kLn2High + (f + (s * (series * square - f) + exponent * kLn2Low));
+  }
+};
+
+}  // namespace pg::cpu::PG_ISA

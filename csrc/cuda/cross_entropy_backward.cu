@@ -1,0 +1,222 @@
+// One launch: reads each logit once more and writes its gradient. A position that is not counted
+// gets zeros. The incoming gradient is read on the device, so nothing waits.
+#include "cuda/loss.cuh"
+#include "cuda/planes.cuh"
+
+namespace pg::cuda {
+namespace {
+
+constexpr int kRowThreads = 256;
+constexpr int kLoads = 4;  // packets or planes in flight for each thread
+constexpr int kMostTileRows = 512;
+constexpr int kClassesPerBlock =
+    32;  // of planes; splitting the classes keeps small images parallel
+
+template <class Real>
+struct Position {
+  SoftmaxGradient<Real, ScalarMath> gradient;
+  int label;
+
+  template <bool kSmooth>
+  __device__ __forceinline__ Real at(const CrossEntropy& problem, Real logit, int c) const {
+    const Real value =
+        gradient.template at<kSmooth>(logit, c == label, kSmooth ? problem.weight_of<Real>(c) : 0);
+    return label >= 0 ? value : 0;
+  }
+};
+
+template <class Real>
+__device__ __forceinline__ Position<Real> read_position(const CrossEntropy& problem,
+                                                        int64_t position, int label,
+                                                        Real upstream) {
+  return {SoftmaxGradient<Real, ScalarMath>::of(
+              problem.maxima<Real>()[position], magnitude(problem.log_sums<Real>()[position]),
+              upstream, problem.weight_of<Real>(greater(label, 0)), problem.total_weight<Real>(),
+              problem.smoothing<Real>()),
+          label};
+}
+
+template <class Real>
+__device__ __forceinline__ Real read_upstream(const CrossEntropy& problem, int64_t position) {
+  return load_float<Real>(problem.loss.values.at(position), problem.loss.values.dtype) /
+         problem.denominator<Real>();
+}
+
+template <class T, bool kSmooth, bool kPackets>
+__global__ void __launch_bounds__(kPlaneThreads, 4)
+    backward_planes(const __grid_constant__ CrossEntropy problem,
+                    const __grid_constant__ ClassScores gradient, int classes_per_block) {
+  using Real = RealOf<T>;
+  using Planes = ThreadPlanes<T, kPackets>;
+  constexpr int kPositions = Planes::kPositions;
+  const int first_class = blockIdx.y * classes_per_block;
+  const int end_class = lesser(first_class + classes_per_block, problem.classes);
+  const Real shared_upstream = read_upstream<Real>(problem, 0);
+  PG_NO_UNROLL
+  for (int64_t start = int64_t{blockIdx.x} * Planes::kTile; start < problem.positions;
+       start += int64_t{gridDim.x} * Planes::kTile) {
+    const Planes logits(problem.logits, start, problem.positions),
+        results(gradient, start, problem.positions);
+    int64_t indices[kPositions];
+    int labels[kPositions];
+    Position<Real> positions[kPositions];
+    PG_UNROLL
+    for (int i = 0; i < kPositions; ++i)
+      indices[i] = lesser(start + Planes::place_in_tile(i), problem.positions - 1);
+    read_labels(problem, indices, labels);
+    PG_UNROLL
+    for (int i = 0; i < kPositions; ++i) {
+      const bool is_reduced = problem.loss.reduction != Reduction::kNone;
+      positions[i] =
+          read_position(problem, indices[i], labels[i],
+                        is_reduced ? shared_upstream : read_upstream<Real>(problem, indices[i]));
+    }
+    for_each_group<kLoads>(first_class, end_class, [&](int first, auto size) {
+      constexpr int kSize = decltype(size)::value;
+      typename Planes::Values values[kSize];
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) values[plane] = logits.read(first + plane);
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) {
+        PG_UNROLL
+        for (int i = 0; i < kPositions; ++i) {
+          values[plane].at[i] =
+              T(positions[i].template at<kSmooth>(problem, values[plane].at[i], first + plane));
+        }
+        results.write(first + plane, values[plane]);
+      }
+    });
+  }
+}
+
+template <class Real>
+struct TilePositions {
+  Position<Real> at[kMostTileRows];
+};
+
+// A tile is flat in both tensors: several whole rows, or a piece of one.
+struct RowTiling {
+  int rows;     // in a tile
+  int pieces;   // of a row
+  int classes;  // in a piece
+  int64_t tiles;
+};
+
+template <class T, bool kSmooth>
+__global__ void __launch_bounds__(kRowThreads, 4)
+    backward_rows(const __grid_constant__ CrossEntropy problem,
+                  const __grid_constant__ ClassScores gradient, RowTiling tiling) {
+  using Real = RealOf<T>;
+  constexpr int kSize = Packet<T>::kSize;
+  Position<Real>* const positions = block_shared<TilePositions<Real>>().at;
+  const int classes = problem.classes;
+  PG_NO_UNROLL
+  for (int64_t tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
+    const int64_t start = tile / tiling.pieces * tiling.rows;
+    const int first_class = tile % tiling.pieces * tiling.classes;
+    const int rows = lesser<int64_t>(problem.positions - start, tiling.rows);
+    __syncthreads();  // the previous tile's positions have been read
+    for (int row = threadIdx.x; row < rows; row += kRowThreads) {
+      positions[row] = read_position(problem, start + row, problem.label_at(start + row),
+                                     read_upstream<Real>(problem, start + row));
+    }
+    __syncthreads();  // this one's have been written
+
+    const char* const source = problem.logits.rows.at(start) + first_class * sizeof(T);
+    char* const result = gradient.rows.at(start) + first_class * sizeof(T);
+    const Peeled<T, int> run(result, rows * lesser(classes - first_class, tiling.classes));
+    const bool source_is_aligned = is_packet_aligned(source + run.head * sizeof(T));
+    const bool is_needed = rows > 1 || positions[0].label >= 0;
+    PG_NO_UNROLL
+    for (int first = threadIdx.x; first < run.packets; first += kLoads * kRowThreads) {
+      Packet<T> values[kLoads] = {};
+      PG_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const char* const address =
+            source +
+            run.first_of_packet(lesser(first + i * kRowThreads, run.packets - 1)) * sizeof(T);
+        if (is_needed && source_is_aligned) {
+          values[i] = load_packet<T>(address);
+        } else if (is_needed) {
+          PG_UNROLL
+          for (int j = 0; j < kSize; ++j) values[i].at[j] = load<T>(address + j * sizeof(T));
+        }
+      }
+      PG_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * kRowThreads >= run.packets) continue;
+        const int index = run.first_of_packet(first + i * kRowThreads);
+        int row = rows > 1 ? unsigned(index) / unsigned(classes) : 0;
+        int c = first_class + index - row * classes;
+        Position<Real> position = positions[row];
+        if (c + kSize <= classes) {
+          PG_UNROLL
+          for (int j = 0; j < kSize; ++j)
+            values[i].at[j] = T(position.template at<kSmooth>(problem, values[i].at[j], c + j));
+        } else {
+          PG_UNROLL
+          for (int j = 0; j < kSize; ++j, ++c) {
+            if (c == classes) {
+              c = 0;
+              position = positions[++row];
+            }
+            values[i].at[j] = T(position.template at<kSmooth>(problem, values[i].at[j], c));
+          }
+        }
+        store_packet(result + index * sizeof(T), values[i]);
+      }
+    }
+    if (int(threadIdx.x) < run.loose) {
+      const int index = run.loose_element(threadIdx.x), row = index / classes;
+      const Real logit = load<T>(source + index * sizeof(T));
+      store(result + index * sizeof(T), T(positions[row].template at<kSmooth>(
+                                            problem, logit, first_class + index - row * classes)));
+    }
+  }
+}
+
+template <class T, bool kSmooth>
+void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Stream stream) {
+  const int classes = problem.classes;
+  const bool is_flat = problem.logits.is_row_major(classes) && gradient.is_row_major(classes);
+  if (is_flat || (problem.logits.has_adjacent_classes() && gradient.has_adjacent_classes() &&
+                  classes >= kRowThreads)) {
+    constexpr int kTileElements = 2 * kLoads * kRowThreads * Packet<T>::kSize;
+    RowTiling tiling;
+    tiling.rows = is_flat ? lesser(greater(kTileElements / classes, 1), kMostTileRows) : 1;
+    // A small batch is spread over more blocks.
+    tiling.rows = lesser<int64_t>(
+        tiling.rows, greater<int64_t>(problem.positions / 256,
+                                      ceil_div(kRowThreads * Packet<T>::kSize, classes)));
+    tiling.classes = lesser(classes, kTileElements);
+    tiling.pieces = ceil_div(classes, tiling.classes);
+    tiling.tiles = ceil_div(problem.positions, tiling.rows) * tiling.pieces;
+    return launch(backward_rows<T, kSmooth>, grid_for(tiling.tiles, kMaxBackwardBlocks),
+                  kRowThreads, stream, problem, gradient, tiling);
+  }
+  const int slices =
+      lesser<int64_t>(ceil_div(classes, kClassesPerBlock), 65535);  // CUDA's limit on gridDim.y
+  const int classes_per_block = ceil_div(classes, slices);
+  const auto launch_tiles = [&](auto kernel, int tile) {
+    const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMaxBackwardBlocks),
+                    ceil_div(classes, classes_per_block));
+    launch(kernel, grid, kPlaneThreads, stream, problem, gradient, classes_per_block);
+  };
+  if (has_packet_planes(problem.logits) && has_packet_planes(gradient)) {
+    launch_tiles(backward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kTile);
+  } else {
+    launch_tiles(backward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kTile);
+  }
+}
+
+}  // namespace
+
+void backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream) {
+  const OnDevice on(stream.device);
+  visit_variant(problem, [&](auto element, auto smooths) {
+    backward_as<typename decltype(element)::Type, decltype(smooths)::value>(problem, gradient,
+                                                                            stream);
+  });
+}
+
+}  // namespace pg::cuda

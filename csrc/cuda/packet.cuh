@@ -1,0 +1,49 @@
+// Sixteen bytes: what one thread moves in one instruction.
+#pragma once
+
+#include "core/dtype.h"
+#include "cuda/platform.cuh"
+
+namespace pg::cuda {
+
+inline constexpr int kPacketBytes = 16;
+
+template <class T>
+struct alignas(kPacketBytes) Packet {
+  static constexpr int kSize = kPacketBytes / sizeof(T);
+  T at[kSize];
+};
+
+PG_INLINE bool is_packet_aligned(const void* address) {
+  return uintptr_t(address) % kPacketBytes == 0;
+}
+
+template <class T>
+__device__ __forceinline__ Packet<T> load_packet(const char* address) {
+  return bit_cast<Packet<T>>(__ldg(reinterpret_cast<const uint4*>(address)));
+}
+
+template <class T>
+__device__ __forceinline__ void store_packet(char* address, const Packet<T>& packet) {
+  *reinterpret_cast<uint4*>(address) = bit_cast<uint4>(packet);
+}
+
+// A run of T as an unaligned head, whole packets, and a tail.
+template <class T, class Index>
+struct Peeled {
+  Index head, packets, loose;  // `loose` counts the head and the tail
+
+  __device__ __forceinline__ Peeled(const char* data, Index count)
+      : head(lesser<Index>(-uintptr_t(data) % kPacketBytes / sizeof(T), count)),
+        packets((count - head) / Packet<T>::kSize),
+        loose(count - packets * Packet<T>::kSize) {}
+
+  __device__ __forceinline__ Index first_of_packet(Index packet) const {
+    return head + packet * Packet<T>::kSize;
+  }
+  __device__ __forceinline__ Index loose_element(Index i) const {
+    return i < head ? i : i + packets * Packet<T>::kSize;
+  }
+};
+
+}  // namespace pg::cuda

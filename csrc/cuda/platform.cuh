@@ -1,0 +1,35 @@
+// The four things that need nvcc's own syntax or a real bus. tests/emulator/ has its own version of
+// this file, and compiles everything else in this folder as it is.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace pg::cuda {
+
+template <class... Arguments>
+cudaError_t launch_kernel(void (*kernel)(Arguments...), dim3 grid, unsigned threads,
+                          cudaStream_t stream, const std::decay_t<Arguments>&... arguments) {
+  const void* pointers[] = {&arguments...};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads),
+                          const_cast<void**>(pointers), 0, stream);
+}
+
+// The block's one instance of T. It starts with garbage.
+template <class T>
+__device__ __forceinline__ T& block_shared() {
+  __shared__ T instance;
+  return instance;
+}
+
+// Plain stores and loads: atomics on host memory are not atomic across PCIe.
+__device__ __forceinline__ void store_to_host(int64_t* address, int64_t value) {
+  *static_cast<volatile int64_t*>(address) = value;
+}
+
+__device__ __forceinline__ int64_t load_from_host(const int64_t* address) {
+  return *static_cast<const volatile int64_t*>(address);
+}
+
+}  // namespace pg::cuda

@@ -1,0 +1,156 @@
+"""The fused cross entropy under autograd: called directly when eager, as registered ops otherwise."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, RuleFields
+from pyguard_kernels.ops import fusing
+from pyguard_kernels.ops.labels import class_count, ignoring_bad_labels, label_rule
+from pyguard_kernels.runtime import backend
+from pyguard_kernels.runtime.library import define_op
+from pyguard_kernels.runtime.pending import settle
+
+
+class Options(NamedTuple):
+    ignore_index: int
+    label_smoothing: float
+    reduction: int
+    allow_nonfinite: bool
+    dtype: torch.dtype  # of the loss
+
+
+def logit_rule(options: Options) -> RuleFields:
+    origin = "label_smoothing" if options.label_smoothing else ""
+    return FINITE, 0, 0, None, "cross_entropy", "input", "logit", origin
+
+
+def torch_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: Options, reduction: str = ""
+) -> Tensor:
+    """Torch's own, in the precision that the kernels work in."""
+    real = fusing.real_dtype(input.dtype)
+    return torch.nn.functional.cross_entropy(
+        input.to(real),
+        target,
+        weight if weight is None else weight.to(real),
+        ignore_index=options.ignore_index,
+        reduction=reduction or fusing.REDUCTIONS[options.reduction],
+        label_smoothing=options.label_smoothing,
+    )
+
+
+def _allocate(input: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    shape = target.shape if options.reduction == fusing.UNREDUCED else ()
+    saved = input.new_empty(2 + 2 * target.numel(), dtype=fusing.real_dtype(input.dtype))
+    return input.new_empty(shape, dtype=options.dtype), saved
+
+
+def _forward(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    ignore_index, smoothing, reduction, allow_nonfinite, _ = options
+    partials = fusing.new_partials(input)
+    loss, saved = _allocate(input, target, options)
+    classes = class_count(input)
+    bounds = WHOLE, 0, classes - 1, ignore_index
+    result = backend.native.cross_entropy_forward(
+        input, target, weight, bounds, smoothing, reduction, allow_nonfinite, saved, loss, partials
+    )
+    if result is not None:
+        of_weight = FINITE, 0, 0, None, "cross_entropy", "weight", "value", ""
+        of_logits = logit_rule(options)
+        # In the order of CrossEntropy::Tensor.
+        settle(
+            (result,),
+            (label_rule("cross_entropy", classes, ignore_index), of_weight, of_logits, of_logits),
+        )
+    return loss, saved
+
+
+def _backward(
+    upstream: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    saved: Tensor,
+    options: Options,
+) -> Tensor:
+    ignore_index, smoothing, reduction, _, _ = options
+    gradient = torch.empty_like(input)
+    bounds = WHOLE, 0, class_count(input) - 1, ignore_index
+    backend.native.cross_entropy_backward(
+        input, target, weight, bounds, smoothing, reduction, saved, upstream, gradient
+    )
+    return gradient
+
+
+def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
+    input, target, weight, saved = ctx.saved_tensors
+    options = ctx.options
+    if fusing.needs_torch_backward(upstream):
+        labels, _ = ignoring_bad_labels(target, class_count(input), options.ignore_index)
+        return fusing.torch_gradient(
+            lambda x: torch_cross_entropy(x, labels, weight, options), input, upstream
+        )
+    if backend.native.is_plain(upstream):
+        return _backward(upstream, input, target, weight, saved, options)
+    gradient: Tensor = _backward_op(upstream, input, target, weight, saved, *options)
+    return gradient
+
+
+class FusedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+    ) -> Tensor:
+        loss, saved = _forward(input, target, weight, options)
+        ctx.save_for_backward(input, target, weight, saved)
+        ctx.options = options
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return _gradient(ctx, upstream), None, None, None
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.options = Options(*inputs[3:])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+_TENSORS = "Tensor input, Tensor target, Tensor? weight"
+_OPTIONS = "SymInt ignore_index, float label_smoothing, int reduction, bool allow_nonfinite, ScalarType dtype"
+_forward_op = define_op(
+    f"cross_entropy({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    lambda input, target, weight, *options: _forward(input, target, weight, Options(*options)),
+    fake=lambda input, target, weight, *options: _allocate(input, target, Options(*options)),
+    backward=lambda ctx, upstream, _: (
+        None if upstream is None else _gradient(ctx, upstream),
+        *[None] * 7,
+    ),
+    setup_context=_setup_context,
+)
+_backward_op = define_op(
+    f"cross_entropy_backward(Tensor upstream, {_TENSORS}, Tensor saved, {_OPTIONS}) -> Tensor",
+    lambda *args: _backward(*args[:5], Options(*args[5:])),  # type: ignore[call-arg]
+    fake=lambda upstream, input, *rest: torch.empty_like(input),
+    raises=False,
+)
+_apply = fusing.direct_apply(FusedCrossEntropy)
+
+
+def fused_cross_entropy(
+    route: int, input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+) -> Tensor:
+    if weight is not None:
+        weight = weight.to(fusing.real_dtype(input.dtype)).contiguous()
+    loss: Tensor = (
+        _apply(input, target, weight, options)
+        if route == fusing.EAGER
+        else _forward_op(input, target, weight, *options)[0]
+    )
+    return loss

@@ -1,0 +1,89 @@
+"""Class labels for a loss: their shape, dtype and values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
+from pyguard_kernels.runtime.casts import refuse_dtype
+from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.failures import as_error
+from pyguard_kernels.runtime.kinds import describe_size
+from pyguard_kernels.runtime.site import locate
+
+
+def class_count(input: Tensor) -> int:
+    return input.shape[1 if input.dim() > 1 else 0]
+
+
+def label_rule(op: str, classes: Any, ignore_index: int) -> RuleFields:
+    origin = describe_size("input has {} channels", classes)
+    return WHOLE, 0, classes - 1, ignore_index, op, "target", "class", origin
+
+
+def fitted_labels(
+    op: str, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> Tensor:
+    """`target` in the shape of `input` less its classes, or the diagnosis of why it does not fit."""
+    shape = input.shape
+    if len(shape) == 0:
+        raise ValueError(f"{op}: input must have a class dimension, and is a scalar")
+    if len(shape) == 1 and target.shape == (1,):
+        target = target[0]
+    if target.shape != ((shape[0], *shape[2:]) if len(shape) > 1 else ()):
+        raise as_error(
+            [explain_class_target_shape(op, tuple(shape), tuple(target.shape), locate())]
+        )
+    if target.is_floating_point():
+        refuse_dtype(
+            target,
+            [torch.int64],
+            op,
+            "target",
+            Rule(*label_rule(op, class_count(input), ignore_index)),
+        )
+    require_class_weights(op, input, weight)
+    return target
+
+
+def require_class_weights(op: str, input: Tensor, weight: Tensor | None) -> None:
+    if weight is not None and weight.shape != (class_count(input),):
+        raise as_error(
+            [explain_shape(op, "weight", tuple(weight.shape), (class_count(input),), locate())]
+        )
+
+
+def with_checked_labels(
+    op: str,
+    input: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    compute: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Checks the labels, then returns `compute(labels as int64)`.
+
+    While the verdict is pending, bad labels are ignored and make the loss NaN.
+    """
+    classes = class_count(input)
+    target, is_clean = verify(target, label_rule(op, classes, ignore_index))
+    if is_clean:
+        return compute(target.long())
+    labels, is_bad = ignoring_bad_labels(target, classes, ignore_index)
+    return poisoned(compute(labels), is_bad, reduction)
+
+
+def ignoring_bad_labels(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """int64 labels that torch's kernels can take, and where they had to be changed."""
+    labels = target.long()
+    is_bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+    return labels.masked_fill(is_bad, ignore_index), is_bad
+
+
+def poisoned(loss: Tensor, is_bad: Tensor, reduction: str) -> Tensor:
+    """`loss` as NaN where `is_bad`, with its gradient untouched."""
+    is_bad = is_bad.reshape(loss.shape) if reduction == "none" else is_bad.any()
+    return loss + torch.zeros_like(loss).masked_fill(is_bad, torch.nan)

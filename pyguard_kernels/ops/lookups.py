@@ -1,0 +1,100 @@
+"""`safe_embedding` and `safe_one_hot`."""
+
+import torch
+from torch import Tensor
+
+from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
+from pyguard_kernels.runtime import arguments, kinds
+from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
+from pyguard_kernels.runtime.dispatch import verify
+
+
+def _require_ids(ids: Tensor, rule: RuleFields) -> None:
+    if ids.is_floating_point():
+        refuse_dtype(ids, [torch.int64], rule[4], rule[5], Rule(*rule))
+
+
+def safe_embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`F.embedding` with its ids checked. They may have any integer dtype."""
+    kinds.require_tensor(input, "embedding", "input")
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"embedding: weight must be a tensor, not {type(weight).__name__}")
+    if weight.dim() != 2:
+        raise ValueError(f"embedding: weight must be 2-D, and has shape {tuple(weight.shape)}")
+    rows = weight.shape[0]
+    origin = kinds.describe_size("the table has {} rows", rows)
+    rule: RuleFields = WHOLE, 0, rows - 1, None, "embedding", "input", "row", origin
+    _require_ids(input, rule)
+    # max_norm rewrites rows in place, and an empty table has no row to stand in.
+    must_wait = max_norm is not None or rows == 0
+    ids, is_clean = verify(input, rule, must_wait)
+    if ids.dtype not in (torch.int64, torch.int32):
+        ids = ids.long()
+    if not is_clean:
+        ids = ids.clamp(0, rows - 1)
+        if not kinds.is_tracing():
+            max_norm = None
+    return torch.nn.functional.embedding(
+        ids, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    )
+
+
+def safe_one_hot(
+    tensor: Tensor,
+    num_classes: int = -1,
+    *,
+    ignore_index: int | None = None,
+    dim: int = -1,
+    dtype: torch.dtype = torch.int64,
+) -> Tensor:
+    """`F.one_hot` with its labels checked. They may have any integer dtype.
+
+    The classes become dimension `dim` of a contiguous result, and `ignore_index` gives all zeros.
+    """
+    op = "one_hot"
+    kinds.require_tensor(tensor, op, "input")
+    num_classes, dim = (
+        arguments.integer(num_classes, op, "num_classes"),
+        arguments.integer(dim, op, "dim"),
+    )
+    dtype = torch_dtype(dtype, op, "dtype")
+    if ignore_index is not None:
+        ignore_index = arguments.integer(ignore_index, op, "ignore_index")
+    if not -tensor.dim() - 1 <= dim <= tensor.dim():
+        raise ValueError(f"{op}: dim must be in {-tensor.dim() - 1}..{tensor.dim()}, and is {dim}")
+    if num_classes == -1:
+        num_classes = _classes_in(tensor, ignore_index)
+    elif num_classes < 1:
+        raise ValueError(f"{op}: num_classes must be positive or -1, and is {num_classes}")
+    rule: RuleFields = WHOLE, 0, num_classes - 1, ignore_index, op, "input", "class", ""
+    _require_ids(tensor, rule)
+    labels, is_clean = verify(tensor, rule)
+
+    labels = labels.long().unsqueeze(dim)
+    shape = list(labels.shape)
+    shape[dim] = num_classes
+    result = labels.new_zeros(shape, dtype=dtype)
+    if is_clean and ignore_index is None:
+        return result.scatter_(dim, labels, 1)
+    places = labels.clamp(0, num_classes - 1)
+    is_class = places == labels
+    if ignore_index is not None:
+        is_class &= labels != ignore_index
+    return result.scatter_(dim, places, is_class.to(dtype))
+
+
+def _classes_in(tensor: Tensor, ignore_index: int | None) -> int:
+    if tensor.numel() == 0:
+        raise ValueError("one_hot: num_classes cannot be inferred from an empty tensor")
+    labels = tensor.long()
+    if ignore_index is not None:
+        labels = labels.masked_fill(labels == ignore_index, 0)
+    return max(int(labels.max()), 0) + 1

@@ -1,0 +1,60 @@
+"""Builds the real `.cu` files and their host code with g++, into a module that takes CPU tensors.
+
+It shows logic, barriers and the report protocol. It shows neither speed nor a real card's memory
+ordering, and is no substitute for `make gpu`.
+"""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+from buildkit.native import CSRC, Build
+
+HERE = Path(__file__).parent
+BUILD = CSRC.parent / "build"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
+
+
+def build(folder, flags=(), csrc=CSRC):
+    build = Build(folder, flags, csrc=csrc)
+    # The fibers' jumps are at odds with fortified longjmp and with shadow stacks.
+    emulated = [
+        f"-I{HERE / 'include'}",
+        "-U_FORTIFY_SOURCE",
+        "-fcf-protection=none",
+        "-fno-strict-aliasing",
+    ]
+    binding = [*emulated, *build.binding_flags("_emulated", "emulated", "none")]
+    replaced = {"exchange.cpp", "driver.cpp"}
+    build.add_cpp(
+        {f for f in (csrc / "python").glob("*.cpp") if f.name not in replaced}, [*binding, "-O1"]
+    )
+    build.add_cpp(HERE.glob("*.cpp"), [*binding, "-O2"])
+    cuda = [*(csrc / "cuda").glob("*.cu"), *(csrc / "cuda").glob("*.cpp")]
+    build.add_cpp({f for f in cuda if f.name not in replaced}, [*emulated, "-O1"])
+    build.add_cpu(baseline_only=True)
+    return build.link_module("_emulated")
+
+
+def load(library):
+    """The emulated extension, and the module that controls its devices."""
+
+    def module(name):
+        spec = importlib.util.spec_from_file_location(name, library)
+        loaded = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
+        return loaded
+
+    return module("_emulated"), module("_controls")
+
+
+@functools.cache
+def library():
+    """PYGUARD_EMULATOR names a library that is already built, such as a sanitised one."""
+    return os.environ.get("PYGUARD_EMULATOR") or build(BUILD / "emulator")
+
+
+@functools.cache
+def modules():
+    return load(library())
