@@ -2,13 +2,14 @@
 
 import typer
 
-from pyguard_kernels.cli import scan
+from pyguard_kernels.cli import run, scan
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # a traceback from the user's script stays as Python prints it
 )
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(scan.scan)
 
 

@@ -48,8 +48,8 @@ class _SiteInModel(Site):
     module: torch.nn.Module
 
 
-def record_site(skip: int = 1) -> Site:
-    """The nearest caller outside torch and this package and, if that is a library, the user's frame.
+def record_site(skip: int = 1, with_modules: bool = True) -> Site:
+    """The nearest caller outside torch and this package; if that is a library, the user's too.
 
     `skip` frames are known to be ours, and are not looked at.
     """
@@ -64,7 +64,7 @@ def record_site(skip: int = 1) -> Site:
         if owner == _LIBRARY and not site:
             site.append((code, frame.f_lasti))
         frame = frame.f_back
-    return _with_modules(site, sys._getframe(skip)) if names_modules else site
+    return _with_modules(site, sys._getframe(skip)) if names_modules and with_modules else site
 
 
 def _with_modules(site: Site, frame: FrameType | None) -> Site:

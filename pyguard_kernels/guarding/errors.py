@@ -1,0 +1,67 @@
+"""The errors that only the guard raises: those that stand in for torch's, and a dead context."""
+
+import torch
+
+from pyguard_kernels.diagnosis.report import GuardError
+
+
+class IndexGuardError(GuardError, IndexError):
+    """For a CPU op that raises IndexError, so that the program's own handlers still work."""
+
+
+class ValueGuardError(GuardError, ValueError):
+    """Likewise for ValueError."""
+
+
+class NotImplementedGuardError(GuardError, NotImplementedError):
+    """Likewise for NotImplementedError, which is torch's word for an unsupported dtype."""
+
+
+_ALSO: dict[type, type[GuardError]] = {
+    IndexError: IndexGuardError,
+    ValueError: ValueGuardError,
+    NotImplementedError: NotImplementedGuardError,
+}
+
+# CUDA's words for the errors after which every later call fails.
+_FATAL = (
+    "device-side assert",
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "unspecified launch failure",
+)
+
+
+def also(kind: type, error: GuardError) -> GuardError:
+    """`error`, as an instance of `kind` too."""
+    both = _ALSO.get(kind, GuardError)(str(error), error.report)
+    both.__cause__ = error.__cause__
+    both.__suppress_context__ = True
+    return both
+
+
+def raise_if_context_is_dead(error: RuntimeError, op: str) -> None:
+    cause = next((words for words in _FATAL if words in str(error)), None)
+    if cause and not isinstance(error, GuardError):
+        raise GuardError(
+            f"{op}: the CUDA context was already dead ({cause}), so nothing can be checked\n"
+            "  help: an earlier op killed it, and no CUDA call can work again in this process.\n"
+            "        Restart the process or the notebook's kernel, and turn the guard on before\n"
+            "        the first CUDA op."
+        ) from error
+
+
+def require_live_context() -> None:
+    """Asks CUDA for its state, without waiting and without creating a context."""
+    cuda = torch.cuda
+    if not cuda.is_initialized():
+        return
+    if not torch._C._cuda_hasPrimaryContext(cuda.current_device()):  # type: ignore[attr-defined]
+        return
+    try:
+        if not cuda.is_current_stream_capturing():
+            cuda.current_stream().query()
+    except RuntimeError as error:
+        raise_if_context_is_dead(error, "guard")
+        raise

@@ -1,0 +1,67 @@
+"""`guard()`, `enable()` and `disable()`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from pyguard_kernels.guarding import overrides
+from pyguard_kernels.guarding.call import Options
+from pyguard_kernels.guarding.compiled import run_eagerly
+from pyguard_kernels.guarding.errors import require_live_context
+from pyguard_kernels.runtime import deferral, site
+
+_lock = threading.Lock()
+_open: list[Options] = []  # the last one opened is in force
+_enabled = ExitStack()
+
+
+@contextmanager
+def guard(
+    deferred: bool = False, fuse: bool = False, keep_compiled: bool = False
+) -> Iterator[None]:
+    """Checks the arguments of every op that can assert, on every thread.
+
+    `deferred` also opens a `deferred()` block. `fuse` sends `cross_entropy` to the fused kernel.
+    Compiled code runs eagerly so that it can be checked, unless `keep_compiled` is set.
+    """
+    for name, flag in {"deferred": deferred, "fuse": fuse, "keep_compiled": keep_compiled}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"guard: {name} must be True or False, not {flag!r}")
+    require_live_context()
+    with ExitStack() as stack:
+        stack.enter_context(_in_force(Options(fuse)))
+        if not keep_compiled:
+            stack.enter_context(run_eagerly())
+        if deferred:
+            stack.enter_context(deferral.deferred())
+        yield
+
+
+def enable(deferred: bool = False, fuse: bool = False, keep_compiled: bool = False) -> None:
+    """Opens a `guard()` until `disable()`. Calling it again replaces the options."""
+    disable()
+    _enabled.enter_context(guard(deferred, fuse, keep_compiled))
+
+
+def disable() -> None:
+    """Ends `enable()`, and raises any failure that it deferred."""
+    _enabled.close()
+
+
+@contextmanager
+def _in_force(options: Options) -> Iterator[None]:
+    with _lock:
+        overrides.install()
+        _open.append(options)
+        _apply_latest()
+    try:
+        yield
+    finally:
+        with _lock:
+            _open.remove(options)
+            _apply_latest()
+
+
+def _apply_latest() -> None:
+    overrides.options = _open[-1] if _open else None
+    site.names_modules = bool(_open)

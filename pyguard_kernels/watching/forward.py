@@ -1,0 +1,167 @@
+"""Checks what goes into and comes out of each module, during one call of the outermost."""
+
+import math
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Facts, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.origins import Held, Sighting, explain_output
+from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.guarding.readable import is_readable
+from pyguard_kernels.runtime import kinds, pending
+from pyguard_kernels.runtime.dispatch import examine, verify
+from pyguard_kernels.runtime.failures import Explained
+from pyguard_kernels.runtime.site import module_path
+
+IS_FINITE: RuleFields = FINITE, 0, 0, None, "watch", "output", "value", ""
+_IS_FINITE_OR_MASKED = RANGE, -math.inf, sys.float_info.max, *IS_FINITE[3:]
+
+# Describing a tensor is far slower than passing it, so a -Inf that keeps coming is let through.
+_MASK_AFTER = 3
+_minus_infs: weakref.WeakKeyDictionary[Module, Counter[str]] = weakref.WeakKeyDictionary()
+_next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def floats_in(value: Any, name: str, found: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Appends the float tensors in `value`, each with a name such as "output[0]"."""
+    if isinstance(value, Tensor):
+        if value.dtype in kinds.FLOATS and is_readable(value):
+            found.append((name, value))
+    elif isinstance(value, (tuple, list)):
+        for index, item in enumerate(value):
+            floats_in(item, f"{name}[{index}]", found)
+    elif value is None or isinstance(value, (int, float, str)):
+        pass
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            floats_in(item, f"{name}[{key!r}]", found)
+    elif is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            floats_in(getattr(value, field.name, None), f"{name}.{field.name}", found)
+    return found
+
+
+class Pass:
+    """What one forward or backward pass has shown. Verdicts arrive in the order of the checks."""
+
+    def __init__(self, model: Module) -> None:
+        self.model = model
+        self.is_over = False  # the first NaN has been found, and the rest follow from it
+        self.first_inf: Sighting | None = None
+
+    def follows_a_failure(self) -> bool:
+        """A NaN spreads to later passes too, while its deferred report waits to be raised."""
+        return self.is_over or any(report.op == "watch" for report in pending.ledger.failures)
+
+    def note_inf(self, module: Module, name: str, facts: Facts) -> None:
+        # A -Inf may be no more than a mask, so a later +Inf takes its place.
+        if not self.first_inf or (facts.positive_inf and not self.first_inf.facts.positive_inf):
+            self.first_inf = Sighting(module_path(self.model, module), name, facts)
+
+
+class _Look(Explained):
+    """One check of one tensor. It holds no tensor, so the verdict may come at any time."""
+
+    forward: Pass
+    module: Module
+    name: str
+    inputs: "list[tuple[str, _Look]] | None"  # for an output, the module's
+    facts: Facts | None = None
+
+    def explain(self, rule: Rule, facts: Facts, where: Where) -> Report | None:  # type: ignore[override]
+        forward = self.forward
+        self.facts = facts
+        if forward.follows_a_failure():
+            return None
+        if not facts.nan:
+            forward.note_inf(self.module, self.name, facts)
+            if not facts.positive_inf:
+                _minus_infs.setdefault(self.module, Counter())[self.name] += 1
+        if not facts.nan or self.inputs is None:
+            return None
+        forward.is_over = True
+        where = replace(where, module=module_path(forward.model, self.module))
+        held = held_by(self.module, _bad(self.inputs))
+        return explain_output(self.name, facts, held, forward.first_inf, where)
+
+
+def _bad(inputs: list[tuple[str, _Look]]) -> list[tuple[str, Facts]]:
+    return [(name, look.facts) for name, look in inputs if look.facts]
+
+
+def held_by(module: Module, inputs: list[tuple[str, Facts]]) -> Held:
+    """A failure is read before any optimizer step, so the parameters are still those used."""
+
+    def bad(tensors: Any, rule: Any) -> list[tuple[str, Facts]]:
+        readable = [(name, t) for name, t in tensors if floats_in(t, name, [])]
+        return [(name, facts) for name, t in readable if (facts := examine(t, rule))]
+
+    parameters = bad(module.named_parameters(), IS_FINITE)
+    buffers = bad(module.named_buffers(), _IS_FINITE_OR_MASKED)
+    updates_buffers = module.training and getattr(module, "track_running_stats", False)
+    return Held(inputs, parameters, buffers, updates_buffers, has_children=bool(module._modules))
+
+
+class Forward(Pass):
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self._looks: dict[int, tuple[weakref.ref[Tensor], int, _Look]] = {}
+        self._inputs: dict[int, list[tuple[str, _Look]]] = {}  # of each module's last call
+        # The autograd nodes from starts[i] up to starts[i + 1] were made by the code of owners[i].
+        self.starts: list[int] = []
+        self.owners: list[Module | None] = []
+
+    def run(
+        self,
+        call: Callable[..., Any],
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        given = floats_in(args[0], "input", []) if len(args) == 1 else floats_in(args, "args", [])
+        for name, value in kwargs.items():
+            floats_in(value, name, given)
+        inputs = [(name, self._look(t, module, name, None)) for name, t in given]
+        self._inputs[id(module)] = inputs
+        caller = self.owners[-1] if self.owners else None
+        self._hand_to(module)
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            self._hand_to(caller)
+        for name, t in floats_in(output, "output", []):
+            self._look(t, module, name, inputs)
+        return output
+
+    def bad_inputs_of(self, module: Module) -> list[tuple[str, Facts]]:
+        return _bad(self._inputs[id(module)])
+
+    def _hand_to(self, module: Module | None) -> None:
+        self.starts.append(_next_node_number())
+        self.owners.append(module)
+
+    def _look(
+        self, t: Tensor, module: Module, name: str, inputs: list[tuple[str, _Look]] | None
+    ) -> _Look:
+        """Most tensors are one module's output and the next one's input, and are read once."""
+        version = -1 if t.is_inference() else t._version
+        if known := self._looks.get(id(t)):
+            tensor, seen_version, look = known
+            # An inference tensor has no version, so an op in place would go unnoticed.
+            is_unchanged = tensor() is t and seen_version == version >= 0
+            if is_unchanged and (inputs is None or look.inputs is not None):
+                return look
+        counts = _minus_infs.get(module)
+        look = _Look(_IS_FINITE_OR_MASKED if counts and counts[name] >= _MASK_AFTER else IS_FINITE)
+        look.forward, look.module, look.name, look.inputs = self, module, name, inputs
+        self._looks[id(t)] = weakref.ref(t), version, look
+        verify(t, look)
+        return look

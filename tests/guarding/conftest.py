@@ -1,0 +1,17 @@
+import pytest
+
+from tests.conftest import HAS_GPU
+
+
+@pytest.fixture(params=["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _new_call_sites_and_guard_left_off():
+    from pyguard_kernels.guarding import overrides, suspicions
+
+    suspicions.forget()
+    yield
+    assert overrides.options is None
