@@ -20,8 +20,8 @@ def run(
     program: Annotated[
         list[str],
         typer.Argument(
-            metavar="(SCRIPT | -m MODULE | COMMAND) [ARGS]...",
-            help="What to run: train.py, -m package.train, or a command such as torchrun.",
+            metavar="PROGRAM",
+            help="train.py, -m package.train or a command such as torchrun, and its arguments.",
         ),
     ],
     deferred: Annotated[

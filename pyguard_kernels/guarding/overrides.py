@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.autograd.graph import _engine_run_backward
 
 from pyguard_kernels.diagnosis.report import GuardError
@@ -94,9 +95,11 @@ def _override(row: Guarded, kernel: Kernel, is_composite: bool) -> Callable[...,
         finally:
             _thread.in_guarded_op = False
 
-    # A graph break can leave Dynamo watching for Python frames when torch calls the op.
-    undisturbed: Callable[..., Any] = torch.compiler.disable(override)
-    return undisturbed
+    # A graph break can leave Dynamo watching for Python frames when torch calls the op. This is
+    # `torch.compiler.disable` without the cost of its wrapper.
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(override.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return override
 
 
 def _is_not_traced(args: tuple[Any, ...]) -> bool:
@@ -107,10 +110,13 @@ def _are_all_readable(args: tuple[Any, ...]) -> bool:
     """A composite op sits above modes and wrappers. With those, its inner ops do the checking."""
     if torch._C._len_torch_dispatch_stack():
         return False
-    return all(is_readable(t) for t in args if isinstance(t, torch.Tensor))
+    for t in args:  # noqa: SIM110 (a generator would double the cost)
+        if isinstance(t, torch.Tensor) and not is_readable(t):
+            return False
+    return True
 
 
 def _called_by_autograd() -> bool:
     """Whether a derivative formula called the op, and not a hook or a custom Function."""
-    caller = sys._getframe(2).f_back  # past the override and Dynamo's wrapper
+    caller = sys._getframe(1).f_back
     return caller is None or caller.f_code is _ENGINE

@@ -19,7 +19,7 @@ from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.site import module_path
-from pyguard_kernels.watching.forward import IS_FINITE, Forward, Pass, floats_in, held_by
+from pyguard_kernels.watching.forward import IS_FINITE, SELECTING, Forward, Pass, floats_in, held_by
 from pyguard_kernels.watching.scalers import overflow_is_expected
 
 _Edges = list[tuple[int, Tensor | None]]  # which of a node's gradients, and the leaf it is for
@@ -99,5 +99,5 @@ def watch_gradients(
             if owner is not None and earlier not in seen:
                 seen.add(earlier)
                 unvisited.append((earlier, owner))
-        if edges:
+        if edges and type(module) not in SELECTING:
             node.register_hook(partial(backward.leaving, module, edges))

@@ -27,6 +27,10 @@ _IS_FINITE_OR_MASKED = RANGE, -math.inf, sys.float_info.max, *IS_FINITE[3:]
 # Describing a tensor is far slower than passing it, so a -Inf that keeps coming is let through.
 _MASK_AFTER = 3
 _minus_infs: weakref.WeakKeyDictionary[Module, Counter[str]] = weakref.WeakKeyDictionary()
+# These only select, forward and backward, so they cannot make a NaN and need no pass of their own.
+SELECTING = (torch.nn.ReLU, torch.nn.ReLU6)
+# Without this, a subclass such as MONAI's runs Python for every attribute that is read.
+_as_plain_tensors = torch._C.DisableTorchFunction
 _next_node_number = torch._C._autograd._get_sequence_nr
 
 
@@ -75,6 +79,7 @@ class _Look(Explained):
     name: str
     inputs: "list[tuple[str, _Look]] | None"  # for an output, the module's
     facts: Facts | None = None
+    source: "_Look | None" = None  # the look that was taken instead, before a ReLU
 
     def explain(self, rule: Rule, facts: Facts, where: Where) -> Report | None:  # type: ignore[override]
         forward = self.forward
@@ -94,7 +99,11 @@ class _Look(Explained):
 
 
 def _bad(inputs: list[tuple[str, _Look]]) -> list[tuple[str, Facts]]:
-    return [(name, look.facts) for name, look in inputs if look.facts]
+    taken = [
+        (f"{name} before its ReLU", look.source) if look.source else (name, look)
+        for name, look in inputs
+    ]
+    return [(name, look.facts) for name, look in taken if look.facts]
 
 
 def held_by(module: Module, inputs: list[tuple[str, Facts]]) -> Held:
@@ -126,10 +135,12 @@ class Forward(Pass):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        given = floats_in(args[0], "input", []) if len(args) == 1 else floats_in(args, "args", [])
-        for name, value in kwargs.items():
-            floats_in(value, name, given)
-        inputs = [(name, self._look(t, module, name, None)) for name, t in given]
+        with _as_plain_tensors():
+            is_single = len(args) == 1
+            given = floats_in(args[0], "input", []) if is_single else floats_in(args, "args", [])
+            for name, value in kwargs.items():
+                floats_in(value, name, given)
+            inputs = [(name, self._look(t, module, name, None)) for name, t in given]
         self._inputs[id(module)] = inputs
         caller = self.owners[-1] if self.owners else None
         self._hand_to(module)
@@ -137,8 +148,9 @@ class Forward(Pass):
             output = call(module, *args, **kwargs)
         finally:
             self._hand_to(caller)
-        for name, t in floats_in(output, "output", []):
-            self._look(t, module, name, inputs)
+        with _as_plain_tensors():
+            for name, t in floats_in(output, "output", []):
+                self._look(t, module, name, inputs)
         return output
 
     def bad_inputs_of(self, module: Module) -> list[tuple[str, Facts]]:
@@ -163,5 +175,8 @@ class Forward(Pass):
         look = _Look(_IS_FINITE_OR_MASKED if counts and counts[name] >= _MASK_AFTER else IS_FINITE)
         look.forward, look.module, look.name, look.inputs = self, module, name, inputs
         self._looks[id(t)] = weakref.ref(t), version, look
-        verify(t, look)
+        if type(module) in SELECTING and inputs and inputs[0][1].inputs is not None:
+            look.source = inputs[0][1].source or inputs[0][1]
+        else:
+            verify(t, look)
         return look

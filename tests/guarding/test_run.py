@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import pyguard_kernels
 from pyguard_kernels.cli import app
+from tests.conftest import HAS_GPU
 
 pytestmark = pytest.mark.slow
 
@@ -178,3 +179,18 @@ def test_lightnings_relaunched_ranks_inherit_it(start, loopback):
     """
     done = start("job.py", job=job, probe=PROBE)
     assert done.stdout.strip() == "[1, 1]", done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
+def test_a_context_that_really_died_is_named(start):
+    job = """
+        import contextlib, torch, pyguard_kernels as pg
+        table, ids = torch.zeros(2, device="cuda"), torch.tensor([2], device="cuda")
+        pg.disable()
+        with contextlib.suppress(RuntimeError):
+            table[ids]
+            torch.cuda.synchronize()
+        pg.enable()
+    """
+    assert "the CUDA context was already dead" in start("job.py", job=job).stderr

@@ -90,6 +90,7 @@ def test_points_to_an_earlier_inf(place):
     grow = Apply(lambda x, _: x.half() * 6e4)
     text = failure(chain(grow=grow, keep=nn.ReLU(), softmax=nn.Softmax(0)), torch.full((3,), 2.0))
     assert "output of softmax" in text and "earlier: 3 Inf in output of grow" in text
+    assert "input before its ReLU (3 Inf)" in text
     assert "bfloat16" in text and "made the NaN" not in text
 
 

@@ -1,0 +1,173 @@
+"""What `guard` and `watch` cost: for one op, and for whole training steps."""
+
+import argparse
+import contextlib
+import timeit
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import pyguard_kernels as pg
+from benchmarks.harness import Call, Case, measure
+from benchmarks.output import machine
+
+Block = Callable[[], contextlib.AbstractContextManager[object]]
+Training = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on a fixed batch
+
+CLASSES = 150
+
+
+def small_ops(device: str) -> dict[str, Call]:
+    """So small that the scan is next to nothing, and the guard's own work is what shows."""
+    table, ids = torch.randn(8, 8, device=device), torch.arange(8, device=device)
+    column, p = ids[:, None], table.sigmoid()
+    return {
+        "add (not guarded)": lambda: table + table,
+        "gather": lambda: table.gather(1, column),
+        "scatter_": lambda: table.scatter_(1, column, 1.0),
+        "table[ids]": lambda: table[ids],
+        "embedding": lambda: F.embedding(ids, table),
+        "one_hot": lambda: F.one_hot(ids, 8),
+        "binary_cross_entropy": lambda: F.binary_cross_entropy(p, p),
+        "cross_entropy": lambda: F.cross_entropy(table, ids),
+    }
+
+
+def _least_times(ops: dict[str, Call], blocks: list[Block]) -> list[dict[str, float]]:
+    times: list[dict[str, float]] = [dict.fromkeys(ops, float("inf")) for _ in blocks]
+    for _ in range(40):
+        for block, least in zip(blocks, times, strict=True):
+            with block():
+                for name, op in ops.items():
+                    least[name] = min(least[name], timeit.timeit(op, number=200) / 200 * 1e6)
+    return times
+
+
+def report_ops(device: str) -> None:
+    """This must come first: the overrides stay in the process once the guard has been on."""
+    ops = small_ops(device)
+    (never,) = _least_times(ops, [contextlib.nullcontext])
+    for op in ops.values():
+        expected = op().clone()
+        with pg.guard():
+            assert torch.equal(op(), expected)
+    off, on = _least_times(ops, [contextlib.nullcontext, pg.guard])
+    print("| Op | torch | Guard on | Guard off again |\n|---|--:|--:|--:|")
+    for name, base in never.items():
+        print(
+            f"| {name} | {base:.1f} µs | {on[name] - base:+.1f} µs | {off[name] - base:+.1f} µs |"
+        )
+
+
+def _convolutions(before: int, after: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(after, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(inplace=True)),
+    )
+
+
+class UNet(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        widths = [width, 2 * width, 4 * width]
+        self.down = nn.ModuleList(map(_convolutions, [3, *widths], widths))
+        self.up = nn.ModuleList(_convolutions(3 * w, w) for w in widths[-2::-1])
+        self.pool, self.head = nn.MaxPool2d(2), nn.Conv2d(width, classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for block in self.down:
+            skips.append(x := block(self.pool(x) if skips else x))
+        for block, skip in zip(self.up, skips[-2::-1], strict=True):
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skip], 1))
+        return self.head(x)
+
+
+def segmentation(width: int, classes: int, size: int, device: str) -> Training:
+    batch, size = (8, 4 * size) if device == "cuda" else (2, size)
+    model = UNet(width, classes).to(device)
+    images = torch.randn(batch, 3, size, size, device=device)
+    masks = torch.randint(classes, (batch, size, size), device=device)
+    return model, lambda: F.cross_entropy(model(images), masks, ignore_index=255)
+
+
+def bert(device: str) -> Training:
+    from transformers import BertConfig, BertForMaskedLM
+
+    mini = {
+        "vocab_size": 4096,
+        "hidden_size": 256,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    }
+    config = BertConfig() if device == "cuda" else BertConfig(intermediate_size=1024, **mini)
+    model = BertForMaskedLM(config).to(device)
+    ids = torch.randint(config.vocab_size, (32 if device == "cuda" else 4, 128), device=device)
+    return model, lambda: model(ids, labels=ids).loss
+
+
+def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[str]]]:
+    tools = ["guard", "guard, deferred", "watch", "detect_anomaly"]
+    yield "U-Net", partial(segmentation, 32, 19, 96, device), tools
+    yield (
+        f"U-Net, {CLASSES} classes",
+        partial(segmentation, 16, CLASSES, 192, device),
+        ["guard, fuse"],
+    )
+    yield "BERT", partial(bert, device), tools
+
+
+def step_case(name: str, training: Training, tools: list[str]) -> Case:
+    model, loss_of = training
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that every step is the same
+    blocks: dict[str, Block] = {
+        "guard": pg.guard,
+        "guard, deferred": partial(pg.guard, deferred=True),
+        "guard, fuse": partial(pg.guard, fuse=True),
+        "watch": partial(pg.watch, model),
+        "detect_anomaly": torch.autograd.detect_anomaly,
+    }
+
+    def step(block: Block = contextlib.nullcontext) -> Tensor:
+        torch.manual_seed(0)
+        with block():
+            optimizer.zero_grad()
+            loss = loss_of()
+            loss.backward()
+            optimizer.step()
+        return loss.detach()
+
+    for tool in tools:
+        for _ in range(6):  # past the first calls, in which the guard looks for likely mistakes
+            torch.testing.assert_close(step(blocks[tool]), step())
+    return Case(name, step, {tool: partial(step, blocks[tool]) for tool in tools})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.guard", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--rounds", type=int, default=61, help="interleaved rounds of one step each"
+    )
+    parser.add_argument("--only", default="", help="run the steps whose name holds this text")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
+    torch.manual_seed(0)
+
+    print(f"guard: {machine(options.device)}\n")
+    report_ops(options.device)
+    print("\n| Step | Plain | With | Time | Ratio |\n|---|--:|---|--:|--:|")
+    for name, build, tools in trainings(options.device):
+        if options.only in name:
+            case = step_case(name, build(), tools)
+            for row in measure("guard", case, options.device, options.rounds, round_seconds=0):
+                times = f"{row.seconds * 1e3:.0f} ms | {row.peer} | {row.peer_seconds * 1e3:.0f} ms"
+                print(f"| {name} | {times} | {row.ratio:.3f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
