@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from pyguard_kernels import _native
 from pyguard_kernels.runtime import backend as runtime_backend
@@ -19,6 +19,7 @@ settings.register_profile(
     deadline=None,
     max_examples=int(os.environ.get("PYGUARD_EXAMPLES", "100")),
     suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate] if "PYGUARD_NO_SHRINKING" in os.environ else list(Phase),
 )
 settings.load_profile("quick")
 
@@ -67,6 +68,14 @@ def backend(request):
         _native.select_isa(request.param)
     yield Backend(request.param)
     _native.select_isa(previous)
+
+
+@pytest.fixture(params=["emulated", *GPU])
+def gpu(request):
+    """The device name for tensors whose checks are to run as CUDA kernels."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+    return Backend(request.param).device
 
 
 @pytest.fixture(autouse=True)

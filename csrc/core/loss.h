@@ -37,10 +37,12 @@ PG_INLINE V magnitude(V value) {
   return greater(-value, value);
 }
 
-// Set on the bits: arithmetic need not keep the sign of a NaN. U is as wide as V, and unsigned.
+// U is as wide as V, and unsigned. A NaN becomes a constant: for some cards nvcc turns the OR into
+// a negation, which leaves the sign of a NaN unspecified.
 template <class U, class Real, class V>
 PG_INLINE V with_sign_bit(V value) {
-  return bit_cast<V>(U(bit_cast<U>(value) | bit_cast<Unsigned<sizeof(Real)>>(-Real{0})));
+  const U marked = bit_cast<U>(value) | bit_cast<Unsigned<sizeof(Real)>>(-Real{0});
+  return value == value ? bit_cast<V>(marked) : bit_cast<V>(U(~U{}));
 }
 
 template <class V>

@@ -43,11 +43,35 @@ struct RunningSoftmax {
 
   PG_INLINE void add(V logit) { sum += Math::exp_nonpositive(logit - max); }
 
+  // Summed in pairs first, so that small terms are not rounded away one by one.
+  template <int kCount>
+  PG_INLINE void add_all(const V (&logits)[kCount]) {
+    sum += sum_of_exponentials<kCount>(logits);
+  }
+
+  template <int kCount>
+  PG_INLINE V sum_of_exponentials(const V* logits) const {
+    if constexpr (kCount == 1) {
+      return Math::exp_nonpositive(*logits - max);
+    } else {
+      return sum_of_exponentials<kCount / 2>(logits) +
+             sum_of_exponentials<kCount - kCount / 2>(logits + kCount / 2);
+    }
+  }
+
   PG_INLINE void add_to_spread(V logit, V class_weight) {
     if constexpr (kSmooth) {
       spread += class_weight * (max - logit);
       weight += class_weight;
     }
+  }
+
+  PG_INLINE void merge(RunningSoftmax other) {
+    raise(other.max);
+    other.raise(max);
+    sum += other.sum;
+    spread += other.spread;
+    weight += other.weight;
   }
 
   // The sum is at least 1, unless the row is all -inf or holds a NaN or +inf.

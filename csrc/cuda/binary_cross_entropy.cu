@@ -6,7 +6,7 @@
 namespace pg::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class Real>
 struct Chunk {
@@ -34,30 +34,86 @@ __device__ __noinline__ void write_one(const Operand& operand, int64_t index, Re
   store_real(operand.at(index), operand.dtype, value);
 }
 
-// An absent operand reads as ones. Past `count`, the last element is repeated.
+// Loading and converting are separate steps, so that the loads of several operands go out before
+// any conversion waits for one. An absent operand reads as ones; past `count`, the last element
+// is repeated.
 template <class Real>
-__device__ __forceinline__ Chunk<Real> read_chunk(const Operand& operand, int64_t first,
-                                                  int count) {
-  constexpr int kSize = Chunk<Real>::kSize;
-  Chunk<Real> chunk;
-  if (!operand.data || operand.layout.is_flat(0)) {
-    const Real value = operand.data ? load_real<Real>(operand.data, operand.dtype) : 1;
-    PG_UNROLL
-    for (Real& element : chunk.at) element = value;
-  } else if (moves_whole(operand, count, kSize)) {
-    visit_dtype(operand.dtype, [&](auto element) {
-      using T = typename decltype(element)::Type;
-      const auto stored = load<Adjacent<T, kSize>>(operand.data + first * sizeof(T));
-      PG_UNROLL
-      for (int i = 0; i < kSize; ++i) chunk.at[i] = static_cast<Real>(stored.at[i]);
-    });
-  } else {
-    PG_UNROLL
-    for (int i = 0; i < kSize; ++i)
-      chunk.at[i] = read_one<Real>(operand, first + lesser(i, count - 1));
+class ChunkReader {
+  static constexpr int kSize = Chunk<Real>::kSize;
+
+ public:
+  __device__ __forceinline__ ChunkReader(const Operand& operand, int64_t first, int count)
+      : operand_(operand), first_(first), count_(count) {
+    const int bytes = format_of(operand.dtype).bytes;
+    is_loaded_ = operand.data && bytes <= int(sizeof(Real)) && moves_whole(operand, count, kSize);
+    if (!is_loaded_) return;
+    const char* const address = operand.data + first * bytes;
+    if (bytes * kSize == 4) {
+      load_words<1>(address);
+    } else if (bytes * kSize == 8) {
+      load_words<2>(address);
+    } else if (bytes * kSize == 16) {
+      load_words<4>(address);
+    } else {
+      load_words<8>(address);
+    }
   }
-  return chunk;
-}
+
+  __device__ __forceinline__ Chunk<Real> values() const {
+    Chunk<Real> chunk;
+    if (is_loaded_) {
+      visit_dtype(operand_.dtype, [&](auto element) {
+        using T = typename decltype(element)::Type;
+        const auto stored = bit_cast<Packed<T>>(words_);
+        PG_UNROLL
+        for (int i = 0; i < kSize; ++i)
+          chunk.at[i] = static_cast<Real>(stored.at[i % Packed<T>::kCount]);
+      });
+    } else if (!operand_.data || operand_.layout.is_flat(0)) {
+      const Real value = operand_.data ? load_real<Real>(operand_.data, operand_.dtype) : 1;
+      PG_UNROLL
+      for (Real& element : chunk.at) element = value;
+    } else {
+      // A chunk that lies within one run, as under a broadcast weight, needs its address only once.
+      const char* const start = operand_.at(first_);
+      const int64_t stride = operand_.layout.stride[0];
+      if (first_ % operand_.layout.size[0] + count_ <= operand_.layout.size[0]) {
+        visit_dtype(operand_.dtype, [&](auto element) {
+          PG_UNROLL
+          for (int i = 0; i < kSize; ++i) {
+            chunk.at[i] = static_cast<Real>(
+                load<typename decltype(element)::Type>(start + lesser(i, count_ - 1) * stride));
+          }
+        });
+      } else {
+        PG_UNROLL
+        for (int i = 0; i < kSize; ++i)
+          chunk.at[i] = read_one<Real>(operand_, first_ + lesser(i, count_ - 1));
+      }
+    }
+    return chunk;
+  }
+
+ private:
+  template <class T>
+  struct Packed {
+    static constexpr int kCount = sizeof(Chunk<Real>) / sizeof(T);
+    T at[kCount];
+  };
+
+  template <int kCount>
+  __device__ __forceinline__ void load_words(const char* address) {
+    const auto loaded = load<Adjacent<uint32_t, kCount>>(address);
+    PG_UNROLL
+    for (int i = 0; i < kCount; ++i) words_.at[i] = loaded.at[i];
+  }
+
+  const Operand& operand_;
+  int64_t first_;
+  int count_;
+  bool is_loaded_;
+  Packed<uint32_t> words_{};
+};
 
 template <class Real>
 __device__ __forceinline__ void write_chunk(const Operand& operand, int64_t first, int count,
@@ -97,16 +153,16 @@ __device__ __forceinline__ void for_each_chunk(const BinaryCrossEntropy& problem
        first < problem.count; first += int64_t{gridDim.x} * kThreads * kSize) {
     const int count = lesser<int64_t>(problem.count - first, kSize);
     const Operand* const operands = problem.operands;
+    const ChunkReader<Real> input(operands[0], first, count), target(operands[1], first, count);
     visit(first, count,
-          Terms<Real>{read_chunk<Real>(operands[0], first, count),
-                      read_chunk<Real>(operands[1], first, count),
-                      read_chunk<Real>(operands[2], first, count),
-                      read_chunk<Real>(operands[3], first, count)});
+          Terms<Real>{input.values(), target.values(),
+                      ChunkReader<Real>(operands[2], first, count).values(),
+                      ChunkReader<Real>(operands[3], first, count).values()});
   }
 }
 
 template <class Real, bool kLogits>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     binary_forward(const __grid_constant__ BinaryCrossEntropy problem, Totals* partials) {
   const Real limit = problem.loss.term_limit<Real>();
   Totals totals{};
@@ -134,11 +190,11 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <class Real, bool kLogits>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     binary_backward(const __grid_constant__ BinaryCrossEntropy problem,
                     const __grid_constant__ Operand gradient, Real scale) {
   for_each_chunk<Real>(problem, [&](int64_t first, int count, const Terms<Real>& terms) {
-    Chunk<Real> results = read_chunk<Real>(problem.loss.values, first, count);
+    Chunk<Real> results = ChunkReader<Real>(problem.loss.values, first, count).values();
     PG_UNROLL
     for (int i = 0; i < Chunk<Real>::kSize; ++i) {
       results.at[i] = terms.at(i).template checked_gradient<kLogits, Unsigned<sizeof(Real)>, Real>(

@@ -43,18 +43,18 @@ __device__ __forceinline__ Real read_upstream(const CrossEntropy& problem, int64
 }
 
 template <class T, bool kSmooth, bool kPackets>
-__global__ void __launch_bounds__(kPlaneThreads, 4)
+__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
     backward_planes(const __grid_constant__ CrossEntropy problem,
                     const __grid_constant__ ClassScores gradient, int classes_per_block) {
   using Real = RealOf<T>;
   using Planes = ThreadPlanes<T, kPackets>;
-  constexpr int kPositions = Planes::kPositions;
+  constexpr int kPositions = Planes::kPositions, kTile = kPlaneThreads * kPositions;
   const int first_class = blockIdx.y * classes_per_block;
   const int end_class = lesser(first_class + classes_per_block, problem.classes);
   const Real shared_upstream = read_upstream<Real>(problem, 0);
   PG_NO_UNROLL
-  for (int64_t start = int64_t{blockIdx.x} * Planes::kTile; start < problem.positions;
-       start += int64_t{gridDim.x} * Planes::kTile) {
+  for (int64_t start = int64_t{blockIdx.x} * kTile; start < problem.positions;
+       start += int64_t{gridDim.x} * kTile) {
     const Planes logits(problem.logits, start, problem.positions),
         results(gradient, start, problem.positions);
     int64_t indices[kPositions];
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kPlaneThreads, 4)
     Position<Real> positions[kPositions];
     PG_UNROLL
     for (int i = 0; i < kPositions; ++i)
-      indices[i] = lesser(start + Planes::place_in_tile(i), problem.positions - 1);
+      indices[i] = lesser(start + logits.place_in_tile(i), problem.positions - 1);
     read_labels(problem, indices, labels);
     PG_UNROLL
     for (int i = 0; i < kPositions; ++i) {
@@ -103,7 +103,7 @@ struct RowTiling {
 };
 
 template <class T, bool kSmooth>
-__global__ void __launch_bounds__(kRowThreads, 4)
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
     backward_rows(const __grid_constant__ CrossEntropy problem,
                   const __grid_constant__ ClassScores gradient, RowTiling tiling) {
   using Real = RealOf<T>;
@@ -197,15 +197,16 @@ void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Strea
   const int slices =
       lesser<int64_t>(ceil_div(classes, kClassesPerBlock), 65535);  // CUDA's limit on gridDim.y
   const int classes_per_block = ceil_div(classes, slices);
-  const auto launch_tiles = [&](auto kernel, int tile) {
+  const auto launch_tiles = [&](auto kernel, int positions_per_thread) {
+    const int tile = kPlaneThreads * positions_per_thread;
     const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMaxBackwardBlocks),
                     ceil_div(classes, classes_per_block));
     launch(kernel, grid, kPlaneThreads, stream, problem, gradient, classes_per_block);
   };
   if (has_packet_planes(problem.logits) && has_packet_planes(gradient)) {
-    launch_tiles(backward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kTile);
+    launch_tiles(backward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kPositions);
   } else {
-    launch_tiles(backward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kTile);
+    launch_tiles(backward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kPositions);
   }
 }
 

@@ -1,151 +1,88 @@
 // Reads each logit once, and keeps only a max and a log-sum for each position.
 //
 //   forward_planes      positions are adjacent, as in (N, C, H, W); also any odd strides
-//   forward_short_rows  classes are adjacent and few: a tile of rows goes through shared memory
-//   forward_long_rows   a warp or a block for each row
-#include "cuda/loss.cuh"
-#include "cuda/planes.cuh"
+//   forward_short_rows  short rows that are not whole packets: a tile goes through shared memory
+//   forward_rows        other rows: a few lanes, a warp or a block for each
+#include "cuda/positions.cuh"
 
 namespace pg::cuda {
 namespace {
 
-constexpr int kShortRowThreads = 256;
-constexpr int kShortRowTileBytes = 32 << 10;
-constexpr int kMostLanesForShortRow = 8;
-constexpr int kLongRowThreads = 256;
-constexpr int kMostThreads = 1024;
+constexpr int kRowThreads = 256;
+constexpr int kLoads = 4;  // packets in flight for each thread of a row
 constexpr int kLongestWarpRow = 4096;
-constexpr int kFewRows = 512;        // too few to fill a card with blocks of kLongRowThreads
-constexpr int kFewPositions = 8192;  // too few to fill a card with a thread for several of them
-constexpr int kLoads = 4;            // packets in flight for each thread of a long row
+constexpr int kFewRows = 128;         // fewer than a large card has multiprocessors
+constexpr int kFewRowsThreads = 768;  // 1,024 would cap the registers at 64, and spill
 
-template <class T, bool kSmooth>
-using Softmax = RunningSoftmax<RealOf<T>, ScalarMath, kSmooth>;
+constexpr int kShortRowTileBytes = 32 << 10;
+constexpr int kShortRowShares = 512;  // (row, slice) pairs in a tile
 
-template <class T>
-__device__ __forceinline__ RealOf<T> label_logit(const char* row, int64_t class_stride, int label) {
-  return load<T>(row + greater(label, 0) * class_stride);
-}
+constexpr int kEnoughBlocks = 1024;  // to fill a large card
+constexpr int kMostPlaneSlices = 32, kFewestClassesInSlice = 16;
 
-// Saves what the backward pass needs of one position, and adds its loss to the totals.
-template <class Real, bool kSmooth>
-__device__ __forceinline__ void finish_position(
-    const CrossEntropy& problem, int64_t position, int label, Real logit,
-    const RunningSoftmax<Real, ScalarMath, kSmooth>& softmax, Totals& totals) {
-  Real loss = 0, log_sum = 0;
-  if (label >= 0) {
-    const Real weight = problem.weight_of<Real>(label);
-    log_sum = softmax.log_sum();
-    loss = softmax.loss(log_sum, logit, weight, problem.smoothing<Real>());
-    totals.loss += loss;
-    totals.weight += weight;
-    if (!(magnitude(loss) < problem.loss.term_limit<Real>())) {
-      totals.suspects |= 1 << CrossEntropy::kLogits;
-      log_sum = with_sign_bit<Unsigned<sizeof(Real)>, Real>(log_sum);
-    }
-  } else if (label == kBadLabel) {
-    totals.suspects |= 1 << CrossEntropy::kTarget;
-    loss = not_a_number<Real>();
-  }
-  problem.maxima<Real>()[position] = softmax.max;
-  problem.log_sums<Real>()[position] = log_sum;
-  if (problem.loss.reduction == Reduction::kNone)
-    store_real(problem.loss.values.at(position), problem.loss.values.dtype, loss);
-}
-
-// Every thread of the warp, or of the block for a larger team, calls it. Each gets its team's
-// softmax.
-template <class Real, bool kSmooth>
-__device__ __forceinline__ void merge_team(RunningSoftmax<Real, ScalarMath, kSmooth>& softmax,
-                                           int size) {
-  if (size == 1) return;
-  softmax.raise(reduce_team(softmax.max, size, [](Real a, Real b) { return greater(a, b); }));
-  softmax.sum = sum_team(softmax.sum, size);
+template <class T, bool kSmooth, int kCount>
+__device__ __forceinline__ void add_logits(Softmax<T, kSmooth>& softmax,
+                                           const RealOf<T> (&logits)[kCount],
+                                           const CrossEntropy& problem, int first_class) {
+  softmax.add_all(logits);
   if constexpr (kSmooth) {
-    softmax.spread = sum_team(softmax.spread, size);
-    softmax.weight = sum_team(softmax.weight, size);
+    PG_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      softmax.add_to_spread(logits[i], problem.weight_of<RealOf<T>>(first_class + i));
   }
 }
 
-template <class Real, bool kSmooth>
-__device__ __forceinline__ void add_logit(RunningSoftmax<Real, ScalarMath, kSmooth>& softmax,
-                                          Real logit, const CrossEntropy& problem, int c) {
-  softmax.add(logit);
-  if constexpr (kSmooth) softmax.add_to_spread(logit, problem.weight_of<Real>(c));
+// Adds the logits that read(0), read(1), ... give, with one rescale.
+template <class T, bool kSmooth, int kCount, class Read>
+__device__ __forceinline__ void add_group(Softmax<T, kSmooth>& softmax, const CrossEntropy& problem,
+                                          int first_class, Read&& read) {
+  RealOf<T> logits[kCount];
+  PG_UNROLL
+  for (int i = 0; i < kCount; ++i) logits[i] = read(i);
+  RealOf<T> highest = logits[0];
+  PG_UNROLL
+  for (int i = 1; i < kCount; ++i) highest = fmax(highest, logits[i]);
+  softmax.raise(highest);
+  add_logits<T, kSmooth>(softmax, logits, problem, first_class);
 }
 
-template <class Real, int kTile>
-struct TileSoftmax {
-  Real max[kTile], sum[kTile], spread[kTile];
-};
-
+// Where positions alone would not fill the card, the block's threads form `slices` groups that take
+// the same positions and different classes.
 template <class T, bool kSmooth, bool kPackets>
-__global__ void __launch_bounds__(kPlaneThreads, 4)
-    forward_planes(const __grid_constant__ CrossEntropy problem, Totals* partials) {
-  using Real = RealOf<T>;
+__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
+    forward_planes(const __grid_constant__ CrossEntropy problem, Totals* partials, int slices) {
   using Planes = ThreadPlanes<T, kPackets>;
   constexpr int kPositions = Planes::kPositions;
   constexpr int kGroup = sizeof(T) == 8 ? 4 : 8;  // planes in flight, and for one rescale
-  auto& tile = block_shared<TileSoftmax<Real, Planes::kTile>>();
+  auto& shares = block_shared<SoftmaxShares<T, kSmooth, kPlaneThreads * kPositions>>();
+  const int width = kPlaneThreads / slices, slice = threadIdx.x / width, tile = width * kPositions;
+  const ClassSlice classes(problem.classes, slice, slices);
   Totals totals{};
   PG_NO_UNROLL
-  for (int64_t start = int64_t{blockIdx.x} * Planes::kTile; start < problem.positions;
-       start += int64_t{gridDim.x} * Planes::kTile) {
-    const Planes planes(problem.logits, start, problem.positions);
+  for (int64_t start = int64_t{blockIdx.x} * tile; start < problem.positions;
+       start += int64_t{gridDim.x} * tile) {
+    const Planes planes(problem.logits, start, problem.positions, width);
     Softmax<T, kSmooth> softmax[kPositions];
     PG_UNROLL
-    for (auto& state : softmax) state = Softmax<T, kSmooth>::template empty<Real>();
-    for_each_group<kGroup>(0, problem.classes, [&](int first, auto size) {
+    for (auto& state : softmax) state = Softmax<T, kSmooth>::template empty<RealOf<T>>();
+    for_each_group<kGroup>(classes.first, classes.end, [&](int first, auto size) {
       constexpr int kSize = decltype(size)::value;
       typename Planes::Values logits[kSize];
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) logits[plane] = planes.read(first + plane);
       PG_UNROLL
       for (int i = 0; i < kPositions; ++i) {
-        Real highest = logits[0].at[i];
-        PG_UNROLL
-        for (int plane = 1; plane < kSize; ++plane)
-          highest = fmax(highest, Real(logits[plane].at[i]));
-        softmax[i].raise(highest);
-        PG_UNROLL
-        for (int plane = 0; plane < kSize; ++plane)
-          add_logit(softmax[i], Real(logits[plane].at[i]), problem, first + plane);
+        add_group<T, kSmooth, kSize>(softmax[i], problem, first,
+                                     [&](int plane) { return logits[plane].at[i]; });
       }
     });
-
-    // Positions change hands, so that a warp's labels and results are adjacent in memory.
-    __syncthreads();  // the previous tile has been read
+    __syncthreads();  // the previous tile's shares have been read
     PG_UNROLL
-    for (int i = 0; i < kPositions; ++i) {
-      tile.max[Planes::place_in_tile(i)] = softmax[i].max;
-      tile.sum[Planes::place_in_tile(i)] = softmax[i].sum;
-      if constexpr (kSmooth) tile.spread[Planes::place_in_tile(i)] = softmax[i].spread;
-    }
-    __syncthreads();  // this one has been written
-
-    constexpr int kBatch = kPositions < 4 ? kPositions : 4;
-    PG_NO_UNROLL
-    for (int first = threadIdx.x; first < Planes::kTile; first += kBatch * kPlaneThreads) {
-      int64_t positions[kBatch];
-      int labels[kBatch];
-      Real logits[kBatch];
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        positions[i] = lesser(start + first + i * kPlaneThreads, problem.positions - 1);
-      read_labels(problem, positions, labels);
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        logits[i] = label_logit<T>(problem.logits.rows.at(positions[i]),
-                                   problem.logits.class_stride, labels[i]);
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int place = first + i * kPlaneThreads;
-        if (start + place >= problem.positions) continue;
-        const Softmax<T, kSmooth> state{tile.max[place], tile.sum[place],
-                                        kSmooth ? tile.spread[place] : 0, softmax[0].weight};
-        finish_position(problem, positions[i], labels[i], logits[i], state, totals);
-      }
-    }
+    for (int i = 0; i < kPositions; ++i)
+      shares.put(slice * tile + planes.place_in_tile(i), softmax[i]);
+    if (threadIdx.x % width == 0) shares.put_weight(slice, softmax[0]);
+    __syncthreads();  // this one's have been written
+    shares.finish(problem, start, tile, slices, totals);
   }
   store_partial(totals, partials);
 }
@@ -155,130 +92,135 @@ struct RowTile {
   Packet<char> packets[kShortRowTileBytes / kPacketBytes + 1];
 };
 
+template <class T>
+__device__ __forceinline__ void copy_to_shared(char* tile, const char* source, int count) {
+  const Peeled<T, int> run(source, count);
+  PG_NO_UNROLL
+  for (int first = threadIdx.x; first < run.packets; first += kLoads * kRowThreads) {
+    Packet<T> loaded[kLoads];
+    PG_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      loaded[i] = load_packet<T>(
+          source +
+          run.first_of_packet(lesser(first + i * kRowThreads, run.packets - 1)) * sizeof(T));
+    }
+    PG_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int packet = first + i * kRowThreads;
+      if (packet < run.packets)
+        store_packet(tile + run.first_of_packet(packet) * sizeof(T), loaded[i]);
+    }
+  }
+  if (int(threadIdx.x) < run.loose) {
+    const int offset = run.loose_element(threadIdx.x) * sizeof(T);
+    store(tile + offset, load<T>(source + offset));
+  }
+}
+
+// A warp takes the same classes of 32 rows. Rows that are not whole packets start in different
+// banks, so its reads conflict two ways at most.
 template <class T, bool kSmooth>
-__global__ void __launch_bounds__(kShortRowThreads, 4)
-    forward_short_rows(const __grid_constant__ CrossEntropy problem, Totals* partials, int lanes,
-                       int tile_rows) {
-  using Real = RealOf<T>;
-  const int classes = problem.classes, lane = threadIdx.x % lanes;
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
+    forward_short_rows(const __grid_constant__ CrossEntropy problem, Totals* partials,
+                       int tile_rows, int slices) {
+  auto& shares = block_shared<SoftmaxShares<T, kSmooth, kShortRowShares>>();
   Totals totals{};
   PG_NO_UNROLL
   for (int64_t start = int64_t{blockIdx.x} * tile_rows; start < problem.positions;
        start += int64_t{gridDim.x} * tile_rows) {
     const int rows = lesser<int64_t>(problem.positions - start, tile_rows);
-    const char* const source = problem.logits.rows.data + start * classes * sizeof(T);
+    const char* const source = problem.logits.rows.data + start * problem.classes * sizeof(T);
     char* const tile =
         reinterpret_cast<char*>(&block_shared<RowTile>()) + uintptr_t(source) % kPacketBytes;
-    const Peeled<T, int> run(source, rows * classes);
-    __syncthreads();  // the previous tile has been read
+    copy_to_shared<T>(tile, source, rows * problem.classes);
+    __syncthreads();  // the tile has been written, and the previous tile's shares have been read
     PG_NO_UNROLL
-    for (int first = threadIdx.x; first < run.packets; first += kLoads * kShortRowThreads) {
-      Packet<T> loaded[kLoads];
-      PG_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        loaded[i] = load_packet<T>(
-            source +
-            run.first_of_packet(lesser(first + i * kShortRowThreads, run.packets - 1)) * sizeof(T));
-      }
-      PG_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        const int packet = first + i * kShortRowThreads;
-        if (packet < run.packets)
-          store_packet(tile + run.first_of_packet(packet) * sizeof(T), loaded[i]);
-      }
+    for (int share = threadIdx.x; share < tile_rows * slices; share += kRowThreads) {
+      const int row = share % tile_rows, slice = share / tile_rows;
+      if (row >= rows) continue;
+      const T* const logits = reinterpret_cast<const T*>(tile) + row * problem.classes;
+      const ClassSlice classes(problem.classes, slice, slices);
+      auto softmax = Softmax<T, kSmooth>::template empty<RealOf<T>>();
+      for_each_group<8>(classes.first, classes.end, [&](int first, auto size) {
+        add_group<T, kSmooth, decltype(size)::value>(softmax, problem, first,
+                                                     [&](int i) { return logits[first + i]; });
+      });
+      shares.put(share, softmax);
+      if (row == 0) shares.put_weight(slice, softmax);
     }
-    if (int(threadIdx.x) < run.loose) {
-      const int offset = run.loose_element(threadIdx.x) * sizeof(T);
-      store(tile + offset, load<T>(source + offset));
-    }
-    __syncthreads();  // this one has been written
-
-    PG_NO_UNROLL
-    for (int first_row = 0; first_row < rows; first_row += kShortRowThreads / lanes) {
-      const int row = first_row + threadIdx.x / lanes, valid_row = lesser(row, rows - 1);
-      const T* const logits = reinterpret_cast<const T*>(tile) + valid_row * classes;
-      const int label = problem.label_at(start + valid_row);
-      // Rows of even length would all start in the same few banks, so each starts at its own class.
-      const int shift = classes % 2 ? 0 : valid_row * lanes % classes;
-      const auto rotated = [&](int c) {
-        return c + shift < classes ? c + shift : c + shift - classes;
-      };
-      auto softmax = Softmax<T, kSmooth>::template empty<Real>();
-      for (int c = lane; c < classes; c += lanes)
-        softmax.max = fmax(softmax.max, Real(logits[rotated(c)]));
-      for (int c = lane; c < classes; c += lanes)
-        add_logit(softmax, Real(logits[rotated(c)]), problem, rotated(c));
-      merge_team(softmax, lanes);
-      if (lane == 0 && row < rows)
-        finish_position(problem, start + row, label, Real(logits[greater(label, 0)]), softmax,
-                        totals);
-    }
+    __syncthreads();  // the shares have been written, and the tile has been read
+    shares.finish(problem, start, tile_rows, slices, totals);
   }
   store_partial(totals, partials);
 }
 
 template <class T, bool kSmooth>
-__device__ __forceinline__ Softmax<T, kSmooth> softmax_of_share(const CrossEntropy& problem,
-                                                                const char* row, int member,
-                                                                int team) {
+__device__ __forceinline__ void add_share_of_row(Softmax<T, kSmooth>& softmax,
+                                                 const CrossEntropy& problem, const char* row,
+                                                 int member, int team) {
   using Real = RealOf<T>;
-  auto softmax = Softmax<T, kSmooth>::template empty<Real>();
-  const auto add_one = [&](int c) {
-    const Real logit = load<T>(row + c * problem.logits.class_stride);
-    softmax.raise(logit);
-    add_logit(softmax, logit, problem, c);
-  };
-  if (!problem.logits.has_adjacent_classes()) {
-    for (int c = member; c < problem.classes; c += team) add_one(c);
-    return softmax;
-  }
   const Peeled<T, int> run(row, problem.classes);
   PG_NO_UNROLL
   for (int first = member; first < run.packets; first += kLoads * team) {
     // Past the end, the last packet is read again: it may count towards the max, but not the sum.
     Packet<T> loaded[kLoads];
     PG_UNROLL
-    for (int i = 0; i < kLoads; ++i)
+    for (int i = 0; i < kLoads; ++i) {
       loaded[i] = load_packet<T>(
           row + run.first_of_packet(lesser(first + i * team, run.packets - 1)) * sizeof(T));
-    Real highest = softmax.max;
+    }
+    Real logits[kLoads][Packet<T>::kSize], highest = softmax.max;
     PG_UNROLL
-    for (const Packet<T>& packet : loaded) {
+    for (int i = 0; i < kLoads; ++i) {
       PG_UNROLL
-      for (const T logit : packet.at) highest = fmax(highest, Real(logit));
+      for (int j = 0; j < Packet<T>::kSize; ++j)
+        highest = fmax(highest, logits[i][j] = loaded[i].at[j]);
     }
     softmax.raise(highest);
     PG_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      if (first + i * team >= run.packets) continue;
-      PG_UNROLL
-      for (int j = 0; j < Packet<T>::kSize; ++j)
-        add_logit(softmax, Real(loaded[i].at[j]), problem,
-                  run.first_of_packet(first + i * team) + j);
+      const int packet = first + i * team;
+      if (packet < run.packets)
+        add_logits<T, kSmooth>(softmax, logits[i], problem, run.first_of_packet(packet));
     }
   }
-  if (member < run.loose) add_one(run.loose_element(member));
-  return softmax;
+  PG_NO_UNROLL
+  for (int i = member; i < run.loose; i += team) {
+    const int c = run.loose_element(i);
+    add_group<T, kSmooth, 1>(softmax, problem, c,
+                             [&](int) { return load<T>(row + c * sizeof(T)); });
+  }
 }
 
-// `team` is kWarp or the block's size, so a whole warp or block always takes the same branch.
+// `team` is a power of two up to kWarp, or the block's size.
 template <class T, bool kSmooth>
-__global__ void __launch_bounds__(kMostThreads)
-    forward_long_rows(const __grid_constant__ CrossEntropy problem, Totals* partials, int team) {
+__global__ void __launch_bounds__(kFewRowsThreads)
+    forward_rows(const __grid_constant__ CrossEntropy problem, Totals* partials, int team) {
+  using Real = RealOf<T>;
   const int member = threadIdx.x % team, teams = blockDim.x / team;
   Totals totals{};
   PG_NO_UNROLL
-  for (int64_t position = int64_t{blockIdx.x} * teams + threadIdx.x / team;
-       position < problem.positions; position += int64_t{gridDim.x} * teams) {
-    const int label = problem.label_at(position);
-    const char* const row = problem.logits.rows.at(position);
-    const RealOf<T> logit = label_logit<T>(row, problem.logits.class_stride, label);
-    Softmax<T, kSmooth> softmax{};
+  for (int64_t start = int64_t{blockIdx.x} * teams; start < problem.positions;
+       start += int64_t{gridDim.x} * teams) {
+    // A team with no row to read still takes part in its warp's shuffles.
+    const int64_t position = start + threadIdx.x / team;
+    const bool has_row = position < problem.positions;
+    const int label = has_row ? problem.label_at(position) : kIgnoredLabel;
+    auto softmax = Softmax<T, kSmooth>::template empty<Real>();
+    Real label_logit = 0;
     if (label >= 0) {
-      softmax = softmax_of_share<T, kSmooth>(problem, row, member, team);
-      merge_team(softmax, team);
+      const char* const row = problem.logits.rows.at(position);
+      label_logit = load<T>(row + label * sizeof(T));
+      add_share_of_row<T, kSmooth>(softmax, problem, row, member, team);
     }
-    if (member == 0) finish_position(problem, position, label, logit, softmax, totals);
+    softmax.raise(reduce_team(softmax.max, team, [](Real a, Real b) { return greater(a, b); }));
+    softmax.sum = sum_team(softmax.sum, team);
+    if constexpr (kSmooth) {
+      softmax.spread = sum_team(softmax.spread, team);
+      softmax.weight = sum_team(softmax.weight, team);
+    }
+    if (has_row && member == 0)
+      finish_position(problem, position, label, label_logit, softmax, totals);
   }
   store_partial(totals, partials);
 }
@@ -292,29 +234,34 @@ Ticket forward_as(const CrossEntropy& problem, Totals* partials, Stream stream,
   };
   const ClassScores& logits = problem.logits;
   const int64_t row_bytes = int64_t{problem.classes} * sizeof(T);
-  if (logits.is_row_major(problem.classes) &&
-      row_bytes * (kShortRowThreads / kMostLanesForShortRow) <= kShortRowTileBytes) {
-    int lanes = 1;
-    while (row_bytes * (kShortRowThreads / lanes) > kShortRowTileBytes) lanes *= 2;
-    const int pass = kShortRowThreads / lanes;
-    const int tile_rows = pass * lesser<int>(kShortRowTileBytes / (pass * row_bytes), 4);
-    return submit_tiles(forward_short_rows<T, kSmooth>, tile_rows, kShortRowThreads, lanes,
-                        tile_rows);
+  const bool is_whole_packets = row_bytes % kPacketBytes == 0 && row_bytes > kPacketBytes;
+
+  if (logits.is_row_major(problem.classes) && !is_whole_packets &&
+      row_bytes * kWarp <= kShortRowTileBytes) {
+    int rows = kShortRowShares;
+    while (rows * row_bytes > kShortRowTileBytes) rows /= 2;
+    return submit_tiles(forward_short_rows<T, kSmooth>, rows, kRowThreads, rows,
+                        greater(kRowThreads / rows, 1));
   }
-  if (problem.classes >= kWarp &&
-      (logits.has_adjacent_classes() ||
-       (problem.positions < kFewPositions && problem.classes >= 8 * kWarp))) {
-    const int threads = problem.classes > kLongestWarpRow && problem.positions < kFewRows
-                            ? kMostThreads
-                            : kLongRowThreads;
-    const int team = problem.classes > kLongestWarpRow ? threads : kWarp;
-    return submit_tiles(forward_long_rows<T, kSmooth>, threads / team, threads, team);
+  if (logits.has_adjacent_classes() && row_bytes > kPacketBytes) {
+    const bool is_long = problem.classes > kLongestWarpRow;
+    const int threads = is_long && problem.positions < kFewRows ? kFewRowsThreads : kRowThreads;
+    int team = is_long ? threads : 1;
+    while (team < kWarp && team * kLoads * kPacketBytes < row_bytes) team *= 2;
+    return submit_tiles(forward_rows<T, kSmooth>, threads / team, threads, team);
   }
-  if (has_packet_planes(logits))
-    return submit_tiles(forward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kTile,
-                        kPlaneThreads);
-  return submit_tiles(forward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kTile,
-                      kPlaneThreads);
+  const auto submit_planes = [&](auto kernel, int positions_per_thread) {
+    int slices = 1, tile = kPlaneThreads * positions_per_thread;
+    while (problem.positions < int64_t{tile} * kEnoughBlocks && slices < kMostPlaneSlices &&
+           problem.classes >= 2 * slices * kFewestClassesInSlice) {
+      slices *= 2;
+      tile /= 2;
+    }
+    return submit_tiles(kernel, tile, kPlaneThreads, slices);
+  };
+  return has_packet_planes(logits)
+             ? submit_planes(forward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kPositions)
+             : submit_planes(forward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kPositions);
 }
 
 }  // namespace

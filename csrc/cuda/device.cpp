@@ -81,11 +81,16 @@ std::vector<int> devices_in_use() {
   return ordinals;
 }
 
+// A dead context is no capture, and whoever waits next will hear of it.
 bool is_capturing(Stream stream) {
-  const OnDevice on(stream.device);
+  std::optional<OnDevice> on;
+  try {
+    on.emplace(stream.device);
+  } catch (const std::runtime_error&) {
+    return false;
+  }
   cudaStreamCaptureStatus status;
   const cudaError_t error = cudaStreamIsCapturing(handle_of(stream), &status);
-  // A dead context is no capture, and whoever waits next will hear of it.
   return error == cudaErrorStreamCaptureImplicit ||
          (error == cudaSuccess && status != cudaStreamCaptureStatusNone);
 }

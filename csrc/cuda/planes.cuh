@@ -17,26 +17,29 @@ inline bool has_packet_planes(const ClassScores& scores) {
   return scores.has_adjacent_positions() && offsets % kPacketBytes == 0;
 }
 
-// With kPackets a thread's positions are one packet. Without, they lie a block's width apart, which
+// With kPackets a thread's positions are one packet. Without, they lie `width` apart, which
 // suits any strides and keeps a warp's scalar loads adjacent.
 template <class T, bool kPackets>
 class ThreadPlanes {
  public:
   static constexpr int kPositions = kPackets ? Packet<T>::kSize : 4;
-  static constexpr int kTile = kPlaneThreads * kPositions;
+
   struct Values {
     T at[kPositions];
   };
 
-  static __device__ __forceinline__ int place_in_tile(int i) {
-    return kPackets ? threadIdx.x * kPositions + i : threadIdx.x + i * kPlaneThreads;
+  __device__ __forceinline__ int place_in_tile(int i) const {
+    return kPackets ? member_ * kPositions + i : member_ + i * width_;
   }
 
-  // Positions past the end fall back on valid ones for loads, and are left out of stores.
+  // `width` neighbouring threads share a tile. Positions past the end fall back on valid ones for
+  // loads, and are left out of stores.
   __device__ __forceinline__ ThreadPlanes(const ClassScores& scores, int64_t tile_start,
-                                          int64_t positions)
+                                          int64_t positions, int width = kPlaneThreads)
       : class_stride_(scores.class_stride),
-        in_tile_(lesser<int64_t>(positions - tile_start, kTile)) {
+        in_tile_(lesser<int64_t>(positions - tile_start, width * kPositions)),
+        width_(width),
+        member_(threadIdx.x % width) {
     PG_UNROLL
     for (int i = 0; i < kRows; ++i)
       rows_[i] = scores.rows.at(tile_start + (is_inside(i) ? place_in_tile(i) : 0));
@@ -72,7 +75,7 @@ class ThreadPlanes {
 
   char* rows_[kRows];
   int64_t class_stride_;
-  int in_tile_;
+  int in_tile_, width_, member_;
 };
 
 // The labels of kCount positions. The dtype is switched on once, so the loads go out together.

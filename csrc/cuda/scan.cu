@@ -1,5 +1,6 @@
 // The scan. The hot loop yields one bit; the last block to finish publishes "clean", or reads the
 // tensor again to describe what is wrong.
+#include "cuda/packed_test.cuh"
 #include "cuda/packet.cuh"
 #include "cuda/report.cuh"
 
@@ -18,36 +19,6 @@ struct Arrivals {
   unsigned suspicion;  // kMaxListed less the index of the first bad tensor, or 0
 };
 __device__ Arrivals arrivals[kRingSlots + kGraphSlots];
-
-// Predicate's interval test on the two or four narrow elements of a 32-bit word at once.
-template <int kBytes>
-class PackedTest {
-  static constexpr uint32_t kOnes = kBytes == 1 ? 0x01010101 : 0x00010001;
-  static constexpr uint32_t kTops = kOnes << (8 * kBytes - 1);
-
- public:
-  __device__ __forceinline__ explicit PackedTest(const Predicate& predicate)
-      : first_{uint32_t(predicate.valid[0].first) * kOnes,
-               uint32_t(predicate.valid[1].first) * kOnes},
-        count_{uint32_t(predicate.valid[0].count) * kOnes,
-               uint32_t(predicate.valid[1].count) * kOnes} {}
-
-  __device__ __forceinline__ uint32_t rejects(uint32_t word) const {
-    return ~(inside(~word, 0) | inside(~word, 1)) & kTops;
-  }
-
- private:
-  // x - first < count exactly when (~x + first) + count carries out of the lane. Top bits are
-  // added by hand, so that no carry crosses into the next lane.
-  __device__ __forceinline__ uint32_t inside(uint32_t inverted, int i) const {
-    const uint32_t low = (inverted & ~kTops) + (first_[i] & ~kTops);
-    const uint32_t top = low ^ inverted ^ first_[i];
-    const uint32_t carry = (low & ~kTops) + (count_[i] & ~kTops);
-    return (top & count_[i]) | ((top | count_[i]) & carry);
-  }
-
-  uint32_t first_[2], count_[2];
-};
 
 template <DType kDType, bool kWholeFloats>
 class Tester {
@@ -70,22 +41,16 @@ class Tester {
     if (const int packets = lesser<int64_t>(run.packets - tile * kTileLoads, kTileLoads);
         packets > 0) {
       const char* const first = data + run.first_of_packet(tile * kTileLoads) * kBytes;
-      Packet<Word> loaded[kLoads];
+      uint32_t words[kWords];
       PG_UNROLL
-      for (int i = 0; i < kLoads; ++i)
-        loaded[i] = load_packet<Word>(first + lesser<int>(threadIdx.x + i * kThreads, packets - 1) *
-                                                  kPacketBytes);
-      PG_UNROLL
-      for (const Packet<Word>& packet : loaded) {
+      for (int i = 0; i < kLoads; ++i) {
+        const auto packet = load_packet<uint32_t>(
+            first + lesser<int>(threadIdx.x + i * kThreads, packets - 1) * kPacketBytes);
         PG_UNROLL
-        for (const Word word : packet.at) {
-          if constexpr (kPacks) {
-            rejected |= packed_.rejects(word);
-          } else {
-            rejected |= rejects(word);
-          }
-        }
+        for (int j = 0; j < 4; ++j) words[4 * i + j] = packet.at[j];
       }
+      rejected = kBytes < 4 && !kWholeFloats && packed_.applies() ? packed_.rejects(words)
+                                                                  : rejects_one_by_one(words);
     }
     if (tile == 0 && threadIdx.x < run.loose)
       rejected |= rejects(load<Bits>(data + run.loose_element(threadIdx.x) * kBytes));
@@ -93,8 +58,20 @@ class Tester {
   }
 
  private:
-  static constexpr bool kPacks = kBytes < 4 && !kWholeFloats;
-  using Word = std::conditional_t<kPacks, uint32_t, Bits>;
+  static constexpr int kWords = kLoads * kPacketBytes / 4;
+
+  __device__ __forceinline__ uint32_t rejects_one_by_one(const uint32_t (&words)[kWords]) const {
+    uint32_t rejected = 0;
+    PG_UNROLL
+    for (int i = 0; i < kWords * 4 / kBytes; ++i) {
+      if constexpr (kBytes == 8) {
+        rejected |= rejects(words[2 * i] | uint64_t{words[2 * i + 1]} << 32);
+      } else {
+        rejected |= rejects(words[i * kBytes / 4] >> i * kBytes % 4 * 8);
+      }
+    }
+    return rejected;
+  }
 
   LaneTest<std::conditional_t<kBytes == 8, uint64_t, uint32_t>> test_;
   PackedTest<kBytes == 1 ? 1 : 2> packed_;

@@ -2,7 +2,7 @@
 
 import typer
 
-from pyguard_kernels.cli import run, scan
+from pyguard_kernels.cli import info, run, scan
 
 app = typer.Typer(
     add_completion=False,
@@ -11,6 +11,7 @@ app = typer.Typer(
 )
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(scan.scan)
+app.command()(info.info)
 
 
 @app.callback()

@@ -11,12 +11,12 @@ from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import as_error
-from pyguard_kernels.runtime.kinds import describe_size
+from pyguard_kernels.runtime.kinds import describe_size, size_of
 from pyguard_kernels.runtime.site import locate
 
 
 def class_count(input: Tensor) -> int:
-    return input.shape[1 if input.dim() > 1 else 0]
+    return size_of(input, 1 if input.dim() > 1 else 0)
 
 
 def label_rule(op: str, classes: Any, ignore_index: int) -> RuleFields:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
-from pyguard_kernels.runtime import arguments, kinds
+from pyguard_kernels.runtime import arguments, backend, kinds
 from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
 from pyguard_kernels.runtime.dispatch import verify
 
@@ -29,7 +29,7 @@ def safe_embedding(
         raise TypeError(f"embedding: weight must be a tensor, not {type(weight).__name__}")
     if weight.dim() != 2:
         raise ValueError(f"embedding: weight must be 2-D, and has shape {tuple(weight.shape)}")
-    rows = weight.shape[0]
+    rows = kinds.size_of(weight, 0)
     origin = kinds.describe_size("the table has {} rows", rows)
     rule: RuleFields = WHOLE, 0, rows - 1, None, "embedding", "input", "row", origin
     _require_ids(input, rule)
@@ -40,8 +40,8 @@ def safe_embedding(
         ids = ids.long()
     if not is_clean:
         ids = ids.clamp(0, rows - 1)
-        if not kinds.is_tracing():
-            max_norm = None
+        if must_wait and not kinds.is_tracing() and not backend.native.is_capturing():
+            max_norm = None  # the failure is known, and held for other ranks
     return torch.nn.functional.embedding(
         ids, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     )

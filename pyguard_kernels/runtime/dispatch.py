@@ -33,7 +33,8 @@ def enforce(t: T, rule: RuleFields) -> T:
 def verify(t: Any, rule: RuleFields, wait: bool = False) -> tuple[Any, bool]:
     """As `enforce`, and also whether `t` is known to be clean: not while its verdict is pending.
 
-    With `wait` a deferred check waits too, so False then means a failure held for other ranks.
+    With `wait` a deferred check waits too, so False then means a failure held for other ranks,
+    unless the check was traced or captured in a CUDA graph.
     """
     if is_dynamo_compiling() or not backend.native.is_plain(t):
         kinds.require_tensor(t, rule[4], rule[5], arrays=True)

@@ -61,6 +61,11 @@ def is_tracing() -> bool:
     )
 
 
+def size_of(t: torch.Tensor, dim: int) -> int:
+    size: Any = t.shape[dim]
+    return int(size) if type(size) is torch.Tensor else size  # as it is under torch.jit.trace
+
+
 def describe_size(template: str, size: Any) -> str:
     """The size in words, except while compiling, where that would tie the graph to it."""
     return (

@@ -17,13 +17,15 @@ class StepGate:
     def __init__(self, sync_point: Callable[[], None]) -> None:
         self._sync_point = sync_point
         self._hook: RemovableHandle | None = None
+        # Unlike torch.compiler.disable, this does not import the compiler until it is called.
+        self._untraced_hook = torch._disable_dynamo(lambda *args: self._before_step(*args))
         self._patches: dict[str, tuple[Any, Any]] = {}  # GradScaler's method, and ours around it
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
 
     def install(self) -> None:
         if self._hook is not None:
             return
-        self._hook = register_optimizer_step_pre_hook(torch._disable_dynamo(self._before_step))
+        self._hook = register_optimizer_step_pre_hook(self._untraced_hook)
         self._patch("unscale_", flushes=False)
         # The scaler may skip the optimizer, and its hook with it.
         self._patch("step", flushes=True)

@@ -29,6 +29,7 @@ class Ledger:
         self.all_ranks = False
         self.queued: deque[tuple[int, Rules, Site]] = deque()
         self.captured: dict[int, tuple[Rules, Site]] = {}
+        self.replayed: deque[tuple[int, dict[str, Any] | None, int, bool]] = deque()
         self.failures: list[Report] = []
         self.unlisted = 0
 
@@ -71,12 +72,13 @@ class Ledger:
                 native.wait_for_replays()
             except RuntimeError as error:
                 crash = crash or error
-            for ticket, findings, replays, is_gone in native.take_replayed():
-                if ticket in self.captured:
-                    note = f"in {replays:,} CUDA graph replay(s); this is the first"
-                    self.note(findings, *self.captured[ticket], ("failed", note))
-                    if is_gone:
-                        del self.captured[ticket]
+            self.replayed.extend(native.take_replayed())
+        while self.replayed:  # kept on the ledger, since a warning may be set to raise
+            ticket, findings, replays, is_gone = self.replayed.popleft()
+            check = self.captured.pop(ticket, None) if is_gone else self.captured.get(ticket)
+            if check:
+                note = f"in {replays:,} CUDA graph replay(s); this is the first"
+                self.note(findings, *check, ("failed", note))
         return crash
 
     def collect(self, agree: bool) -> BaseException | None:
@@ -152,23 +154,23 @@ def _raise_if_owner() -> None:
 
 
 def _settle_now(results: Sequence[Result], rules: Rules) -> bool:
-    reports = []
-    captured = False
+    if any(type(result) is int and result < 0 for result in results):
+        _keep(results, rules)
+        return False
+    found: list[Result] = []
     for index, result in enumerate(results):
-        if isinstance(result, int) and result < 0:
-            captured = True
-            _keep([result], rules)
-            continue
         try:
             findings = backend.native.take(result) if isinstance(result, int) else result
-        except KeyboardInterrupt:
-            _keep(results[index:], rules)
+        except BaseException as error:
+            # After Ctrl-C or another signal the launch still arrives; after a CUDA error it cannot.
+            _keep([*found, *results[index + (type(error) is RuntimeError) :]], rules)
             raise
-        if report := findings and read(findings, rules, None):
-            reports.append(report)
-    if reports:
-        raise as_error(reports[:1])
-    return not captured
+        if findings:
+            found.append(findings)
+    for result in found:
+        if report := read(result, rules, None):  # type: ignore[arg-type]
+            raise as_error([report])
+    return True
 
 
 def _keep(results: Sequence[Result], rules: Rules) -> None:
@@ -182,7 +184,8 @@ def _keep(results: Sequence[Result], rules: Rules) -> None:
                 ledger.captured[result] = rules, site
             else:
                 ledger.queued.append((result, rules, site))
-        gate.install()
+        if not ledger.is_idle():
+            gate.install()
 
 
 def sync_point() -> None:

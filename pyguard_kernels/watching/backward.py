@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -16,13 +16,27 @@ from torch.nn import Module
 from pyguard_kernels.diagnosis.evidence import Facts, Rule, Where
 from pyguard_kernels.diagnosis.origins import explain_arriving_gradient, explain_gradient
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.site import module_path
 from pyguard_kernels.watching.forward import IS_FINITE, SELECTING, Forward, Pass, floats_in, held_by
 from pyguard_kernels.watching.scalers import overflow_is_expected
 
-_Edges = list[tuple[int, Tensor | None]]  # which of a node's gradients, and the leaf it is for
+# These pass a gradient on with its values unchanged. Looking through them saves most hooks.
+_RESHAPES = {f"{op}Backward0" for op in ("T", "Transpose", "Permute", "View", "UnsafeView")}
+
+
+class _Edge(NamedTuple):
+    """Where a gradient crosses the border of `module`."""
+
+    module: Module
+    leaf: Tensor | None = None  # the parameter or other leaf that it is for
+    is_reshaped: bool = False
+    output: str = ""  # for one that comes in from the loss
+
+    def name(self) -> str:
+        parameters = (name for name, p in self.module.named_parameters() if p is self.leaf)
+        return "view_of_" * self.is_reshaped + f"{self.output or next(parameters, 'input')}.grad"
 
 
 class _Backward(Pass):
@@ -31,38 +45,25 @@ class _Backward(Pass):
         self._is_watched = is_watched
         self._forward = forward
 
-    def leaving(self, module: Module, edges: _Edges, gradients: Any, _: Any) -> None:
-        for index, leaf in edges:
-            self._check(gradients[index], partial(self._explain, module, leaf, None))
+    def check(self, edges: list[tuple[int, _Edge]], gradients: Any, _: Any = None) -> None:
+        if self.is_over or not self._is_watched():
+            return
+        for index, edge in edges:
+            if floats_in(gradients[index], "", []):
+                enforce(gradients[index], explained(IS_FINITE, partial(self._explain, edge)))
 
-    def arriving(self, module: Module, name: str, index: int, gradients: Any) -> None:
-        self._check(gradients[index], partial(self._explain, module, None, name))
-
-    def _check(self, gradient: Tensor | None, explain: Any) -> None:
-        if not self.is_over and self._is_watched() and floats_in(gradient, "", []):
-            verify(gradient, explained(IS_FINITE, explain))
-
-    def _explain(
-        self,
-        module: Module,
-        leaf: Tensor | None,
-        output: str | None,
-        rule: Rule,
-        facts: Facts,
-        where: Where,
-    ) -> Report | None:
+    def _explain(self, edge: _Edge, rule: Rule, facts: Facts, where: Where) -> Report | None:
         if self.follows_a_failure() or self._forward.is_over or overflow_is_expected():
             self.is_over = True
             return None
-        parameter = next((name for name, p in module.named_parameters() if p is leaf), None)
-        name = f"{output or parameter or 'input'}.grad"
+        module, name = edge.module, edge.name()
         if not facts.nan:
             self.note_inf(module, name, facts)
             return None
         self.is_over = True
         where = replace(where, module=module_path(self.model, module))
         earlier_inf = self.first_inf or self._forward.first_inf
-        if output:
+        if edge.output:
             return explain_arriving_gradient(name, facts, earlier_inf, where)
         held = held_by(module, self._forward.bad_inputs_of(module))
         return explain_gradient(name, facts, held, earlier_inf, where)
@@ -79,25 +80,30 @@ def watch_gradients(
 
     backward = _Backward(forward, is_watched)
     seen, unvisited = set(), []
+
+    def reach(node: Any) -> tuple[Any, Module | None]:
+        """The first node from here on that computes anything, and its owner."""
+        while type(node).__name__ in _RESHAPES:
+            node = node.next_functions[0][0]
+        owner = owner_of(node)
+        if owner is not None and node not in seen:
+            seen.add(node)
+            unvisited.append((node, owner))
+        return node, owner
+
     for name, t in floats_in(output, "output", []):
-        if (node := t.grad_fn) is not None and (owner := owner_of(node)) is not None:
-            node.register_prehook(partial(backward.arriving, outermost, name, t.output_nr))
-            if node not in seen:
-                seen.add(node)
-                unvisited.append((node, owner))
+        if (node := t.grad_fn) is not None and owner_of(node) is not None:
+            arriving = [(t.output_nr, _Edge(outermost, output=name))]
+            node.register_prehook(partial(backward.check, arriving))
+            reach(node)
     while unvisited:
         node, module = unvisited.pop()
-        edges: _Edges = []
+        edges = []
         for index, (earlier, _) in enumerate(node.next_functions):
-            if earlier is None:
-                continue
-            owner = owner_of(earlier)
-            if owner is not module:
-                edges.append(
-                    (index, None if owner is not None else getattr(earlier, "variable", None))
-                )
-            if owner is not None and earlier not in seen:
-                seen.add(earlier)
-                unvisited.append((earlier, owner))
+            if earlier is not None:
+                reached, owner = reach(earlier)
+                if owner is not module:
+                    leaf = getattr(reached, "variable", None) if owner is None else None
+                    edges.append((index, _Edge(module, leaf, reached is not earlier)))
         if edges and type(module) not in SELECTING:
-            node.register_hook(partial(backward.leaving, module, edges))
+            node.register_hook(partial(backward.check, edges))

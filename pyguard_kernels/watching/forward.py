@@ -17,7 +17,7 @@ from pyguard_kernels.diagnosis.origins import Held, Sighting, explain_output
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.runtime import kinds, pending
-from pyguard_kernels.runtime.dispatch import examine, verify
+from pyguard_kernels.runtime.dispatch import enforce, examine
 from pyguard_kernels.runtime.failures import Explained
 from pyguard_kernels.runtime.site import module_path
 
@@ -178,5 +178,5 @@ class Forward(Pass):
         if type(module) in SELECTING and inputs and inputs[0][1].inputs is not None:
             look.source = inputs[0][1].source or inputs[0][1]
         else:
-            verify(t, look)
+            enforce(t, look)
         return look

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import pyguard_kernels as pg
 from pyguard_kernels.runtime import kinds
@@ -131,7 +132,7 @@ def test_under_modes_and_transforms():
     t = torch.tensor([[0.0, 0.5, 1.0], [0.0, 2.0, 1.0]])
     with torch.device("meta"), torch.inference_mode():
         assert report_of(pg.check_probability, t).positions == [(1, 1)]
-    with torch.utils.flop_counter.FlopCounterMode(display=False):
+    with FlopCounterMode(display=False):
         assert pg.check_finite(t) is t
     assert report_of(torch.vmap(pg.check_probability, in_dims=1), t).positions == [(1, 1)]
     assert report_of(torch.func.grad(lambda x: pg.check_probability(x).sum()), t).values == [2]

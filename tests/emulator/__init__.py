@@ -13,7 +13,6 @@ from buildkit.native import CSRC, Build
 
 HERE = Path(__file__).parent
 BUILD = CSRC.parent / "build"
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
 
 
 def build(folder, flags=(), csrc=CSRC):

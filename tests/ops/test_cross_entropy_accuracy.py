@@ -94,6 +94,8 @@ LAYOUTS = {
     "cropped planes": lambda: torch.randn(2, 5, 20, 70)[..., 1:, :50],
     "channels-last": lambda: torch.randn(2, 19, 40, 31).to(memory_format=torch.channels_last),
     "two channels last": lambda: torch.randn(2, 2, 70, 71).to(memory_format=torch.channels_last),
+    "many channels last": lambda: torch.randn(2, 150, 9, 11).to(memory_format=torch.channels_last),
+    "rows of whole packets": lambda: torch.randn(700, 24),
     "few positions": lambda: torch.randn(2, 700, 5),
     "rows": lambda: torch.randn(70, 1000),
     "long odd rows": lambda: torch.randn(5, 50257),

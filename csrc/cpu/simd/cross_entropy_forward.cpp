@@ -92,10 +92,10 @@ class ForwardPass {
         state.raise(highest);
         label_logit = load<V>(label_logit_ + i);
       }
+      state.add_all(logits);
       const auto label = labels_.at(i) - first_class;
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) {
-        state.add(logits[plane]);
         state.add_to_spread(logits[plane], splat<V>(weights[plane]));
         label_logit = label == plane ? logits[plane] : label_logit;
       }
@@ -140,11 +140,18 @@ class ForwardPass {
       // Summed apart from the chunks before it, so that rounding does not pile up along the row.
       Softmax chunk{greater(highest, state.max), V{}, V{}, V{}};
       if (first > 0) state.raise(highest);
-      for (c = first; end - c >= kWidth; c += kWidth) {
-        prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
-        chunk.add(logits_at(c));
-        if constexpr (kSmooth) chunk.add_to_spread(logits_at(c), class_weights<Real>(problem_, c));
-      }
+      c = first;
+      for_each_group<8>(0, (end - first) / kWidth, [&](int, auto size) PG_LAMBDA {
+        constexpr int kSize = size;
+        V logits[kSize];
+        PG_UNROLL
+        for (int i = 0; i < kSize; ++i, c += kWidth) {
+          prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
+          logits[i] = logits_at(c);
+          if constexpr (kSmooth) chunk.add_to_spread(logits[i], class_weights<Real>(problem_, c));
+        }
+        chunk.add_all(logits);
+      });
       if (c < end) {
         const auto fresh = lane_numbers<Index>() >= kWidth - (end - c);
         const V logits = logits_at(end - kWidth);

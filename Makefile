@@ -1,0 +1,61 @@
+# Every target does its own set-up in .venv, except `gpu`, which uses the machine's Python.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES = $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# With no GPU to compile for, one architecture is enough for the machine-code tests.
+ifeq ($(shell command -v nvidia-smi),)
+export TORCH_CUDA_ARCH_LIST ?= 9.0
+endif
+
+.PHONY: demo test lint format bench sanitize soak installs gpu build
+
+demo: build
+	$(BIN)/pyguard info
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.txt build
+	$(BIN)/pytest -q
+
+lint: .venv/dev.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/dev.txt
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+bench: .venv/dev.txt build
+	for suite in checks losses step sweep; do $(BIN)/python -m benchmarks $$suite || exit; done
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks losses --out results/losses-thp
+	for script in deferred guard scan commands; do $(BIN)/python -m benchmarks.$$script || exit; done
+
+sanitize: .venv/dev.txt build
+	$(BIN)/python -m tools.sanitize
+
+soak: .venv/dev.txt build
+	$(BIN)/python -m tools.sanitize --examples 3000
+	PYGUARD_SOAK_CALLS=1000000 $(BIN)/pytest -q tests -k memory_stays
+	$(BIN)/python -m tests.native.mutations
+
+installs: .venv/dev.txt
+	$(BIN)/python -m tools.installs $(STAGES)
+
+gpu:
+	$(PYTHON) -m tools.gpu $(STAGES)
+
+build: .venv/installed
+	$(BIN)/python setup.py -q build_ext --inplace
+
+.venv/installed: .venv/build.txt pyproject.toml
+	$(BIN)/pip install -q --no-build-isolation --no-deps -e .
+	touch $@
+
+.venv/dev.txt: .venv/build.txt
+.venv/build.txt .venv/dev.txt: .venv/%.txt: requirements/%.txt
+	test -d $(BIN) || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r $<
+	touch $@

@@ -1,0 +1,155 @@
+"""Checks and safe ops under every tracer."""
+
+import pytest
+import torch
+import torch._dynamo
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import pyguard_kernels as pg
+from tests.helpers import report_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+USES = {
+    "check_index": lambda x, ids: x[pg.check_index(ids, x.shape[0], ignore_index=-1)],
+    "check_finite": lambda x, ids: pg.check_finite(x / (ids[:, None] - 99)),
+    "check_finite, list": lambda x, ids: pg.check_finite([x, x / (ids[:, None] - 99)])[1],
+    "check_finite, dict": lambda x, ids: pg.check_finite({"a": x / (ids[:, None] - 99)})["a"],
+    "check_probability": lambda x, ids: x * pg.check_probability(ids[:, None] / 2),
+    "check_range": lambda x, ids: x * pg.check_range(ids[:, None], -0.5, 2),
+    "check_dtype, safe_cast": lambda x, ids: (
+        pg.check_dtype(x, torch.float32) * pg.safe_cast(ids[:, None] * 3, torch.uint8)
+    ),
+    "unused result": lambda x, ids: (pg.check_index(ids, 3), x + 1)[1],
+    "cross_entropy": lambda x, ids: pg.safe_cross_entropy(x, ids, label_smoothing=0.1),
+    "module": lambda x, ids, loss=pg.nn.CrossEntropyLoss(reduction="none"): loss(x, ids),  # noqa: B008
+    "soft cross_entropy": lambda x, ids: pg.safe_cross_entropy(x, ids[:, None].expand_as(x) / 2),
+    "nll_loss": lambda x, ids: pg.safe_nll_loss(x, ids),
+    "bce": lambda x, ids: pg.safe_binary_cross_entropy(x[:, 0].sigmoid(), ids / 2),
+    "bce with logits": lambda x, ids: pg.safe_binary_cross_entropy_with_logits(
+        x[:, 0], ids / 2, pos_weight=ids[:1] + 2.0
+    ),
+    "embedding": lambda x, ids: pg.safe_embedding(ids, x),
+    "one_hot": lambda x, ids: x * pg.safe_one_hot(ids, x.shape[1], ignore_index=1),
+}
+
+
+def inputs(rows, classes, bad=False):
+    ids = torch.arange(rows, device=DEVICE) % 3
+    ids[2] = 99 if bad else 2
+    return torch.randn(rows, classes, device=DEVICE, requires_grad=True), ids
+
+
+def outcome(function, x, ids):
+    result = function(x, ids)
+    return result, torch.autograd.grad(result.sum(), x)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", USES)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_for_all_shapes(name):
+    compiled = torch.compile(USES[name], fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape in (5, 4), (7, 6):
+        arguments = inputs(*shape)
+        torch.testing.assert_close(outcome(compiled, *arguments), outcome(USES[name], *arguments))
+        bad = inputs(*shape, bad=True)
+        traced, eager = report_of(compiled, *bad), report_of(USES[name], *bad)
+        assert (traced.op, traced.name, traced.positions) == (eager.op, eager.name, eager.positions)
+
+
+def everything(x, ids):
+    return sum(use(x, ids).sum() for use in USES.values())
+
+
+def test_inductor_inside_checkpoint():
+    compiled = torch.compile(
+        lambda x, ids: checkpoint(everything, x, ids, use_reentrant=False), fullgraph=True
+    )
+    arguments = inputs(5, 4)
+    torch.testing.assert_close(outcome(compiled, *arguments), outcome(everything, *arguments))
+    assert report_of(compiled, *inputs(5, 4, bad=True)).positions[0][0] == 2
+
+
+def test_the_check_comes_before_inductors_own_assert():
+    compiled = torch.compile(
+        lambda x, ids: x[pg.check_index(ids * 2 + 1, x.shape[0])].sin(), fullgraph=True
+    )
+    assert report_of(compiled, *inputs(7, 4, bad=True)).values == [199]
+
+
+def test_compiled_code_defers(emulator):
+    compiled = torch.compile(USES["embedding"], fullgraph=True, backend="aot_eager")
+    x, ids = (t.cpu() for t in inputs(5, 4, bad=True))
+    with pg.deferred():
+        compiled(x, ids)
+        assert report_of(pg.flush).values == [99]
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, ids):
+        return self.function(x, ids)
+
+
+TRACERS = {
+    "export": lambda f, args: torch.export.export(Wrapped(f), args).module(),
+    "strict export, decomposed": lambda f, args: (
+        torch.export.export(Wrapped(f), args, strict=True).run_decompositions().module()
+    ),
+    "make_fx": lambda f, args: make_fx(Wrapped(f))(*args),
+    "make_fx, symbolic": lambda f, args: make_fx(Wrapped(f), tracing_mode="symbolic")(*args),
+    "make_fx, pre-dispatch": lambda f, args: make_fx(Wrapped(f), pre_dispatch=True)(*args),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["check_index", "check_finite, list", "unused result", "cross_entropy", "bce"]
+)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_traced_program_keeps_the_check(tracer, name):
+    arguments = inputs(5, 4)
+    program = TRACERS[tracer](USES[name], arguments)
+    torch.testing.assert_close(program(*arguments), USES[name](*arguments))
+    assert report_of(program, *inputs(5, 4, bad=True)).positions[0][0] == 2
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["check_index", "check_probability", "cross_entropy", "embedding"])
+def test_jit_trace_keeps_the_check(name):
+    program = torch.jit.trace(USES[name], inputs(5, 4))
+    with pytest.raises(RuntimeError, match="1 of 5"):
+        program(*inputs(5, 4, bad=True))
+
+
+def test_opcheck():
+    ops, (x, ids) = torch.ops.pyguard, inputs(5, 4)
+    p, one = torch.rand_like(x), torch.ones((), device=DEVICE)
+    options = -100, 0.1, 1, False, torch.float32
+    saved = ops.cross_entropy(x, ids, p[0], *options)[1]
+    for op, arguments in [
+        (
+            ops.check,
+            (x.T.detach().requires_grad_(), 1, -9.5, 9, None, "op", "name", "value", "", False),
+        ),
+        (ops.cross_entropy, (x, ids, p[0], *options)),
+        (ops.cross_entropy_backward, (one, x.detach(), ids, p[0], saved, *options)),
+        (ops.binary_cross_entropy, (x, p, p, None, True, 0, False, torch.float32)),
+        (
+            ops.binary_cross_entropy_backward,
+            (one, x.detach(), p, None, p, True, 1, False, torch.float32),
+        ),
+    ]:
+        torch.library.opcheck(op.default, arguments)

@@ -1,0 +1,1 @@
+"""Project chores that take more than a line of the Makefile."""
