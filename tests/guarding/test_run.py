@@ -10,10 +10,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import pyguard_kernels
-from pyguard_kernels.cli import app
 from tests.conftest import HAS_GPU
 
 pytestmark = pytest.mark.slow
@@ -29,6 +27,13 @@ def is_guarded(*_):
     except IndexError as error:
         return "GuardError" in type(error).__name__
 """
+
+
+def invoke(*arguments):
+    runner = pytest.importorskip("typer.testing").CliRunner()
+    from pyguard_kernels.cli import app
+
+    return runner.invoke(app, ["run", *arguments])
 
 
 class _Launch(Exception):
@@ -52,7 +57,7 @@ def start(tmp_path, monkeypatch):
             )
             patch.setattr(os, "execv", hand_over)
             patch.setattr(signal, "signal", lambda *_: None)
-            command, environment = CliRunner().invoke(app, ["run", *arguments]).exception.args
+            command, environment = invoke(*arguments).exception.args
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
     return start
@@ -77,6 +82,7 @@ def test_each_example_is_diagnosed(start, script, says):
 
 
 def test_the_program_has_the_process_to_itself(tmp_path):
+    pytest.importorskip("typer")
     (tmp_path / "show.py").write_text(
         "import json, os, signal, sys\n"
         "print(json.dumps([sys.argv, __name__, sys.path, 'torch' in sys.modules]), flush=True)\n"
@@ -107,7 +113,7 @@ def test_a_module_its_status_and_the_users_own_sitecustomize(start):
 
 @pytest.mark.parametrize("arguments", [[], ["--defered", "a.py"], ["no-such-command"]])
 def test_a_usage_error(arguments):
-    assert CliRunner().invoke(app, ["run", *arguments]).exit_code == 2
+    assert invoke(*arguments).exit_code == 2
 
 
 def test_every_option_reaches_a_program_that_imports_us_first(start):

@@ -120,6 +120,11 @@ def test_names_the_parameter_whose_gradient_is_nan(place):
     assert "child.bias.grad[0] = NaN" in failure(model, torch.ones(2))
 
 
+def test_a_gradient_seen_through_a_transpose_is_called_a_view(place):
+    text = failure(nn.Linear(2, 1), torch.tensor([[1, torch.inf]]), lambda y: y.clamp(0, 1).sum())
+    assert "view_of_weight.grad[1, 0] = NaN" in text and "1 Inf in input of Linear" in text
+
+
 def test_a_nan_from_the_loss_is_not_blamed_on_the_model(place):
     text = failure(nn.Linear(2, 2), torch.ones(2), lambda y: (y * 0).sqrt().sum())
     assert "already NaN when it reaches Linear" in text and "look at the loss" in text
