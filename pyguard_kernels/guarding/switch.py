@@ -1,5 +1,6 @@
 """`guard()`, `enable()` and `disable()`."""
 
+import atexit
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,11 +9,21 @@ from pyguard_kernels.guarding import overrides
 from pyguard_kernels.guarding.call import Options
 from pyguard_kernels.guarding.compiled import run_eagerly
 from pyguard_kernels.guarding.errors import require_live_context
-from pyguard_kernels.runtime import deferral, site
+from pyguard_kernels.runtime import deferral, pending, site
 
 _lock = threading.Lock()
 _open: list[Options] = []  # the last one opened is in force
-_enabled = ExitStack()
+
+
+def open_until_exit() -> ExitStack:
+    """A stack that is closed before the interpreter's teardown, in which torch cannot run."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    atexit.register(pending.report_unread)  # first, since only it can set the exit status
+    return stack
+
+
+_enabled = open_until_exit()
 
 
 @contextmanager

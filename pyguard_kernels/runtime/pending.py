@@ -199,7 +199,7 @@ def release_if_idle() -> None:
             gate.remove()
 
 
-def _report_unread() -> None:
+def report_unread() -> None:
     error = ledger.collect(agree=False)
     if isinstance(error, GuardError):
         print(f"GuardError, unread at exit: {error}", file=sys.stderr)
@@ -214,5 +214,5 @@ def _reset_after_fork() -> None:
 
 ledger = Ledger()
 gate = StepGate(sync_point)
-atexit.register(_report_unread)
+atexit.register(report_unread)
 os.register_at_fork(after_in_child=_reset_after_fork)

@@ -79,6 +79,7 @@ def test_each_example_is_diagnosed(start, script, says):
     done = start(str(path))
     text = " ".join(done.stderr.partition("GuardError: ")[2].split())
     assert done.returncode == 1 and [words for words in says if words not in text] == []
+    assert "Exception ignored" not in done.stderr
 
 
 def test_the_program_has_the_process_to_itself(tmp_path):
@@ -135,6 +136,22 @@ def test_every_option_reaches_a_program_that_imports_us_first(start):
         ["True", "2", "1", "watch"],
         "",
     )
+
+
+def test_a_deferred_failure_that_nothing_raised_fails_the_program(start):
+    job = f"""
+        import sys, torch
+        sys.path.append({str(EXAMPLES.parents[1])!r})
+        from pyguard_kernels.runtime import backend
+        from tests import emulator
+        backend.native, controls = emulator.modules()
+        controls.reset(0)
+        torch.zeros(2)[torch.tensor([2])]
+        print("went on")
+    """
+    done = start("--deferred", "--watch", "job.py", job=job)
+    assert done.returncode == 1 and done.stdout.endswith("went on\n")
+    assert done.stderr.count("index[0] = 2") == 1 and "Traceback" not in done.stderr
 
 
 def test_spawned_and_forked_loader_workers_inherit_it(start):

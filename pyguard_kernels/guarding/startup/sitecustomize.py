@@ -7,27 +7,25 @@ never uses torch should not have to load it.
 import importlib.util
 import os
 import sys
-from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 _TRIGGERS = ("torch", "pyguard_kernels")  # the second imports the first, and must be whole too
-_for_good = ExitStack()
 
 
 def _start() -> None:
     if importlib.util.find_spec("pyguard_kernels") is None:
         print(f"pyguard: not installed for {sys.executable}, which runs unguarded", file=sys.stderr)
         return
-    from pyguard_kernels.guarding import enable
+    from pyguard_kernels.guarding.switch import enable, open_until_exit
 
     flags = os.environ.get("PYGUARD_RUN", "").split(",")
     enable("deferred" in flags, "fuse" in flags, "keep-compiled" in flags)
     if "watch" in flags:
         from pyguard_kernels.watching import watch_every_module
 
-        _for_good.enter_context(watch_every_module("keep-compiled" in flags))
+        open_until_exit().enter_context(watch_every_module("keep-compiled" in flags))
 
 
 class _StartAfterImport:
