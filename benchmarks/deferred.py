@@ -1,6 +1,6 @@
 """What a deferred check costs the host: python -m benchmarks.deferred
 
-With a GPU it times the real call. Everywhere it times the Python share, by putting C functions
+With a GPU it times the real call. Everywhere it times the Python share, by putting functions
 that cost next to nothing where the launch and the poll would be.
 """
 
@@ -30,6 +30,7 @@ def microseconds_per_check(labels: torch.Tensor) -> float:
 def python_share() -> float:
     labels = torch.zeros(256, dtype=torch.int64)
     stand_ins = {
+        "holds_labels": lambda t, n, ignore_index: False,  # as for any CUDA tensor
         "scan": {labels: 1}.get,  # a ticket
         "has_arrived": bool,  # so that each call also retires one check
         "take": {}.get,  # clean

@@ -3,9 +3,10 @@
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE
-from pyguard_kernels.runtime import arguments, kinds
+from pyguard_kernels.runtime import arguments, backend, kinds
 from pyguard_kernels.runtime.casts import cast_rule, numpy_dtype, refuse_dtype, torch_dtype
 from pyguard_kernels.runtime.collections import enforce_finite_in
 from pyguard_kernels.runtime.dispatch import enforce
@@ -22,6 +23,8 @@ def check_index(
     name: str = "tensor",
 ) -> T:
     """Every value is a whole number in `[0, n)`, or `[-n, n)`, or equals `ignore_index`."""
+    if not is_dynamo_compiling() and backend.native.holds_labels(t, n, ignore_index):
+        return t
     if type(n) is not int or n < 0:
         n = arguments.count(n, "check_index", "n")
     if ignore_index is not None and type(ignore_index) is not int:

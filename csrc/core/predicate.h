@@ -32,14 +32,18 @@ PG_INLINE Predicate finite_floats(Format format) {
 
 // V holds raw bits: a uint32_t or uint64_t, or a vector of unsigned lanes of the element's width.
 template <class V>
-PG_INLINE auto is_fractional(V bits, Format format) {
-  const V magnitude = bits & splat<V>(format.magnitude_bits());
-  const V one = splat<V>(format.bias() << format.mantissa);
-  // Below 1 the difference wraps around, and the shift leaves no bit.
+PG_INLINE V truncated_magnitude(V magnitude, Format format) {
+  // Below 1 the difference wraps around, and the result is set apart.
   const V whole_bits = lesser<V>((magnitude >> format.mantissa) - splat<V>(format.bias()),
                                  splat<V>(format.mantissa));
-  const V fraction = magnitude & (splat<V>(format.fraction_bits()) >> whole_bits);
-  return (magnitude < one ? magnitude : fraction) != splat<V>(0);
+  const V truncated = magnitude & ~(splat<V>(format.fraction_bits()) >> whole_bits);
+  return magnitude < splat<V>(format.bias() << format.mantissa) ? splat<V>(0) : truncated;
+}
+
+template <class V>
+PG_INLINE auto is_fractional(V bits, Format format) {
+  const V magnitude = bits & splat<V>(format.magnitude_bits());
+  return truncated_magnitude(magnitude, format) != magnitude;
 }
 
 // A Predicate with its constants spread over the lanes of V.

@@ -28,9 +28,9 @@ Tasks tasks_of(const CrossEntropy& problem) {
   const int64_t size = ceil_div(kTaskElements, problem.classes);
   if (problem.logits.has_adjacent_classes()) return {problem.positions, size};
   // Planes are best read in long runs, as long as that leaves a few tasks to share out.
-  const int64_t step = problem.positions >= 8192 ? 1024 : 64;
+  const int64_t step = problem.positions >= 16384 ? 2048 : 64;
   return {problem.positions,
-          ceil_div(greater(size, lesser<int64_t>(problem.positions / 8, 1024)), step) * step};
+          ceil_div(greater(size, lesser<int64_t>(problem.positions / 8, 2048)), step) * step};
 }
 
 Tasks tasks_of(const BinaryCrossEntropy& problem) { return {problem.count, kTaskElements}; }

@@ -1,6 +1,7 @@
 // The scan's entry points. NotImplemented means "not memory that the kernels can read as it is".
 #include "python/scan.h"
 
+#include "core/bounds.h"
 #include "cpu/scan.h"
 #include "python/reports.h"
 #include "python/rules.h"
@@ -118,6 +119,26 @@ py::object is_plain(PyObject* const* arguments) {
 
 py::object scan(PyObject* const* arguments) { return scan_one(arguments[0], arguments[1]); }
 
+// check_index's commonest call without the Python around it, which costs more than a small scan.
+// False only means that the general route must decide.
+py::object holds_labels(PyObject* const* arguments) {
+  PyObject *const tensor = arguments[0], *const ignore = arguments[2];
+  const auto as_integer = [](PyObject* number) -> std::optional<Integer> {
+    int overflow = !PyLong_CheckExact(number);
+    const long long value = overflow ? 0 : PyLong_AsLongLongAndOverflow(number, &overflow);
+    return overflow ? std::nullopt : std::optional<Integer>(value);
+  };
+  const auto classes = as_integer(arguments[1]), ignored = as_integer(ignore);
+  View view;
+  if (classes.value_or(0) <= 0 || (!ignored && ignore != Py_None) || !is_exact_tensor(tensor) ||
+      !read_view(tensor, view) || view.device != kHost || format_of(view.dtype).is_float() ||
+      view.ndim > kMaxDims || view.numel() > 8192 || !is_eager() || !is_plain_tensor(tensor)) {
+    return py::bool_(false);
+  }
+  const Scan scan = make_scan(view, integers_in(view.dtype, 0, *classes - 1, ignored));
+  return py::bool_(cannot_fail(scan) || cpu::first_rejecting(&scan, 1, 1) < 0);
+}
+
 template <class Function>
 PyCFunction as_method(Function function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -125,6 +146,7 @@ PyCFunction as_method(Function function) {
 
 PyMethodDef fast_methods[] = {
     {"is_plain", as_method(fast_call<1, is_plain>), METH_FASTCALL, nullptr},
+    {"holds_labels", as_method(fast_call<3, holds_labels>), METH_FASTCALL, nullptr},
     {"scan", as_method(fast_call<2, scan>), METH_FASTCALL, nullptr},
     {},
 };

@@ -141,8 +141,12 @@ bool is_eager() {
   return true;
 }
 
+bool is_exact_tensor(PyObject* object) {
+  return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter;
+}
+
 bool is_plain_tensor(PyObject* object) {
-  return (Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter) &&
+  return is_exact_tensor(object) &&
          !is_true(PyObject_Vectorcall(torch.is_neg, &object, 1, nullptr));
 }
 

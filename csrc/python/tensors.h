@@ -15,6 +15,7 @@ void attach_to_torch();
 
 // True when nothing traces or intercepts torch's ops on this thread.
 bool is_eager();
+bool is_exact_tensor(PyObject* object);
 // True for an exact Tensor or Parameter whose memory holds its values (no lazy negation).
 bool is_plain_tensor(PyObject* object);
 

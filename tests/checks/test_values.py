@@ -201,6 +201,15 @@ def test_bounds_compare_by_value_not_by_bits(backend):
     ]
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_labels_where_the_fraction_bits_run_out(backend, dtype):
+    last_exact = int(2 / torch.finfo(dtype).eps)
+    for n in [*range(last_exact // 2 - 2, last_exact // 2 + 6), last_exact - 1, last_exact]:
+        for value in n - 1.5, n - 1, n, n + 1:
+            t = backend.put(torch.full((40,), value, dtype=dtype))
+            expect(lambda t, n=n: pg.check_index(t, n), t, is_index(n))
+
+
 def test_flushing_denormals_hides_no_negative_one(backend):
     t = backend.put(torch.tensor([-1e-45] * 40))
     torch.set_flush_denormal(True)

@@ -10,8 +10,12 @@
 
 namespace pg::cpu::PG_ISA {
 
-inline constexpr int kTile = 1024;  // positions; their running state stays in the L1 cache
+inline constexpr int kTile = 2048;  // positions; their running state stays in the nearest caches
 inline constexpr int kPlanes = 8;   // walked together, for one rescale
+
+inline constexpr int kStagedTile = 256;  // so that the staged copies stay in L1
+
+inline constexpr int kFewestRowVectors = 3;  // a shorter row is mostly the folding of its lanes
 
 enum class Walk { kRows, kPlanes, kStagedPlanes };
 
@@ -25,21 +29,26 @@ template <class Real>
 PG_INLINE TilePlan plan_tile(const ClassScores& a, const ClassScores& b, int classes, int64_t begin,
                              int64_t remaining) {
   const int count = lesser<int64_t>(remaining, kTile);
-  if (a.has_adjacent_classes() && b.has_adjacent_classes() && classes >= kLanes<Real>)
+  if (a.has_adjacent_classes() && b.has_adjacent_classes() &&
+      classes >= kFewestRowVectors * kLanes<Real>)
     return {Walk::kRows, count};
   const int64_t run = lesser(a.rows.layout.size[0], b.rows.layout.size[0]);
   if (!a.has_adjacent_positions() || !b.has_adjacent_positions() || run < kLanes<Real>)
-    return {Walk::kStagedPlanes, count};
+    return {Walk::kStagedPlanes, lesser(count, kStagedTile)};
   const int in_run = lesser<int64_t>(count, run - begin % run);
   if (in_run < kLanes<Real>) return {Walk::kStagedPlanes, in_run};
   return {Walk::kPlanes, in_run / kLanes<Real> * kLanes<Real>};
 }
 
+// With 16-bit logits the arithmetic, not the memory, is the limit.
+template <class T>
+using MathFor = std::conditional_t<sizeof(T) == 2, QuickMath, VectorMath<RealOf<T>>>;
+
 template <class Real>
 struct Labels {
   alignas(64) IndexOf<Real> label[kTile];  // padded to whole vectors with kIgnoredLabel
   alignas(64) Real weight[kTile];
-  bool any_counted, any_bad;
+  bool is_weighted;
 
   void read(const CrossEntropy& problem, int64_t begin, int count) {
     const int classes = problem.classes;
@@ -52,17 +61,14 @@ struct Labels {
     });
     const int padded = ceil_div(count, kLanes<Real>) * kLanes<Real>;
     for (int i = count; i < padded; ++i) label[i] = kIgnoredLabel;
-    Vector<IndexOf<Real>> counted{}, bad{};
-    for (int i = 0; i < padded; i += kLanes<Real>) {
-      counted |= at(i) >= 0;
-      bad |= at(i) == kBadLabel;
-      store(weight + i, splat<Vector<Real>>(1));
-    }
-    any_counted = any_lane(counted);
-    any_bad = any_lane(bad);
     if (const auto* weights = static_cast<const Real*>(problem.weight)) {
-      for (int i = 0; i < count; ++i) weight[i] = weights[greater<IndexOf<Real>>(label[i], 0)];
+      for (int i = 0; i < padded; ++i) weight[i] = weights[greater<IndexOf<Real>>(label[i], 0)];
     }
+    is_weighted = problem.weight;
+  }
+
+  PG_INLINE Vector<Real> weights_at(int i) const {
+    return is_weighted ? load<Vector<Real>>(weight + i) : splat<Vector<Real>>(1);
   }
 
   PG_INLINE Vector<IndexOf<Real>> at(int i) const { return load<Vector<IndexOf<Real>>>(label + i); }
@@ -88,42 +94,52 @@ struct Planes {
   PG_INLINE char* at(int plane, int position) const {
     return first + plane * stride + position * sizeof(T);
   }
+
+  template <class T>
+  PG_INLINE void fetch(int plane, int position) const {
+    prefetch(first, plane * stride + position * int64_t{sizeof(T)});
+  }
 };
 
-// Gives planes of adjacent positions to any layout, by copying a few classes at a time.
-template <class T>
-class Stage {
+// Fetches what a later tile will need, a little with each vector of this one. The passes over a
+// tile's labels and saved values are too short for the hardware to see them coming.
+template <class Real>
+class Lookahead {
  public:
-  PG_INLINE Planes planes() { return {reinterpret_cast<char*>(buffer_), sizeof(buffer_[0])}; }
-
-  template <int kSize>
-  Planes fill(const ClassScores& scores, int first_class, int64_t begin, int count) {
-    const int64_t stride = scores.class_stride;
-    for (int plane = 0; plane < kSize; ++plane)
-      memset(&buffer_[plane][count], 0, kLanes<RealOf<T>> * sizeof(T));
-    for_each_row(scores, begin, count, [&](int i, const char* row) PG_LAMBDA {
-      PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane)
-        buffer_[plane][i] = load<Bits>(row + (first_class + plane) * stride);
-    });
-    return planes();
+  PG_INLINE Lookahead(const CrossEntropy& problem, int64_t next) {
+    next = lesser(next, problem.positions - 1);
+    labels_ = problem.target.at(next);
+    label_bytes_ = problem.target.layout.stride[0];
+    maxima_ = reinterpret_cast<const char*>(problem.maxima<Real>() + next);
+    log_sums_ = reinterpret_cast<const char*>(problem.log_sums<Real>() + next);
   }
 
-  template <int kSize>
-  void drain(const ClassScores& scores, int first_class, int64_t begin, int count) const {
-    const int64_t stride = scores.class_stride;
-    for_each_row(scores, begin, count, [&](int i, char* row) PG_LAMBDA {
-      PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane)
-        store(row + (first_class + plane) * stride, buffer_[plane][i]);
-    });
+  PG_INLINE void fetch(int i) const {
+    prefetch(labels_, i * label_bytes_);
+    prefetch(labels_, (i + kLanes<Real> / 2) * label_bytes_);
+    prefetch(maxima_, i * sizeof(Real));
+    prefetch(log_sums_, i * sizeof(Real));
   }
 
  private:
-  using Bits = Unsigned<sizeof(T)>;
-  // The padding takes a last partial vector, and keeps the planes out of each other's cache sets.
-  alignas(64) Bits buffer_[kPlanes][kTile + 64 / sizeof(T)];
+  const char *labels_, *maxima_, *log_sums_;
+  int64_t label_bytes_;
 };
+
+// The memory to prefetch while the classes [first, first + size) of a tile are worked on: the next
+// planes, which are too far away for the hardware to guess, or a share of the next tile's rows.
+template <class T>
+PG_INLINE Planes upcoming(const ClassScores& scores, TilePlan plan, int64_t begin, int first,
+                          int size, int classes) {
+  const int64_t tile_bytes = plan.count * int64_t{sizeof(T)};
+  const uintptr_t tile = uintptr_t(scores.rows.at(begin)),
+                  next_tile = tile + plan.count * scores.rows.layout.stride[0];
+  if (scores.has_adjacent_classes())
+    return {reinterpret_cast<char*>(next_tile + first * tile_bytes), tile_bytes};
+  return {reinterpret_cast<char*>(
+              first + size < classes ? tile + (first + size) * scores.class_stride : next_tile),
+          scores.class_stride};
+}
 
 PG_INLINE Planes planes_of(const ClassScores& scores, int first_class, int64_t begin) {
   return {scores.rows.at(begin) + first_class * scores.class_stride, scores.class_stride};

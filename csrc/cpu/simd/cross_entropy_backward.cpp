@@ -1,6 +1,6 @@
 // Reads each logit once more, and writes its gradient. A position that is not counted gets zeros.
-#include "cpu/simd/class_tile.h"
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/stage.h"
 
 namespace pg::cpu::PG_ISA {
 namespace {
@@ -10,7 +10,7 @@ class BackwardPass {
   using Real = RealOf<T>;
   using V = Vector<Real>;
   using Index = IndexOf<Real>;
-  using Gradient = SoftmaxGradient<V, VectorMath<Real>>;
+  using Gradient = SoftmaxGradient<V, MathFor<T>>;
   static constexpr int kWidth = kLanes<Real>;
 
  public:
@@ -37,55 +37,64 @@ class BackwardPass {
  private:
   void read_positions(int64_t begin, int count) {
     labels_.read(problem_, begin, count);
-    const int last_vector = (count - 1) / kWidth * kWidth;
-    store(max_ + last_vector, V{});
-    store(log_sum_ + last_vector, V{});
-    store(upstream_ + last_vector, V{});
-    memcpy(max_, problem_.maxima<Real>() + begin, count * sizeof(Real));
-    memcpy(log_sum_, problem_.log_sums<Real>() + begin, count * sizeof(Real));
-    read_tile(problem_.loss.values, begin, count, upstream_);
-    const Real denominator = problem_.denominator<Real>();
+    const Operand& upstream = problem_.loss.values;
+    const bool is_reduced = problem_.loss.reduction != Reduction::kNone;
+    if (!is_reduced) {
+      store(upstream_ + (count - 1) / kWidth * kWidth, V{});
+      read_tile(upstream, begin, count, upstream_);
+    }
+    const V shared =
+        splat<V>(load_float<Real>(upstream.data, upstream.dtype) / problem_.denominator<Real>());
+    const Real *const maxima = problem_.maxima<Real>() + begin, *const log_sums =
+                                                                    problem_.log_sums<Real>() +
+                                                                    begin;
     for (int i = 0; i < count; i += kWidth) {
-      store(log_sum_ + i, magnitude(load<V>(log_sum_ + i)));
-      store(upstream_ + i, load<V>(upstream_ + i) / denominator);
+      store(max_ + i, load_lanes(maxima + i, count - i));
+      store(log_sum_ + i, magnitude(load_lanes(log_sums + i, count - i)));
+      if (is_reduced) store(upstream_ + i, shared);
     }
   }
 
   // `read` takes one of the tile's arrays to a vector.
   template <class Read>
   PG_INLINE Gradient gradient_of(Read&& read) const {
-    return Gradient::of(read(max_), read(log_sum_), read(upstream_), read(labels_.weight),
-                        total_weight_, smoothing_);
+    return Gradient::of(read(max_), read(log_sum_), read(upstream_),
+                        labels_.is_weighted ? read(labels_.weight) : splat<V>(1), total_weight_,
+                        smoothing_);
   }
 
   void walk_planes(int64_t begin, TilePlan plan) {
-    for_each_group<kPlanes / 2>(0, problem_.classes, [&](int first, auto size) {
-      if (plan.walk == Walk::kPlanes) {
-        const Planes logits = planes_of(problem_.logits, first, begin);
-        write_planes<size>(logits, planes_of(gradient_, first, begin), first, plan.count,
-                           size * logits.stride);
-      } else {
-        const Planes staged = stage_.template fill<size>(problem_.logits, first, begin, plan.count);
-        write_planes<size>(staged, staged, first, plan.count, 0);
-        stage_.template drain<size>(gradient_, first, begin, plan.count);
-      }
+    const int classes = problem_.classes;
+    const Lookahead<Real> lookahead(problem_, begin + plan.count);
+    for_each_group<kPlanes>(0, classes, [&](int first, auto size) {
+      const bool is_staged = plan.walk == Walk::kStagedPlanes;
+      const Planes logits =
+          is_staged ? stage_.template fill<size>(problem_.logits, first, begin, plan.count)
+                    : planes_of(problem_.logits, first, begin);
+      write_planes<size>(logits, is_staged ? logits : planes_of(gradient_, first, begin), first,
+                         plan.count,
+                         upcoming<T>(problem_.logits, plan, begin, first, size, classes),
+                         upcoming<T>(gradient_, plan, begin, first, size, classes), lookahead);
+      if (is_staged) stage_.template drain<size>(gradient_, first, begin, plan.count);
     });
   }
 
   template <int kSize>
-  void write_planes(Planes logits, Planes result, int first_class, int count, int64_t ahead) const {
+  void write_planes(Planes logits, Planes result, int first_class, int count, Planes next_logits,
+                    Planes next_result, Lookahead<Real> lookahead) const {
     Real weights[kSize];
     for (int plane = 0; plane < kSize; ++plane)
       weights[plane] = problem_.weight_of<Real>(first_class + plane);
     for (int i = 0; i < count; i += kWidth) {
       const Gradient gradient =
           gradient_of([&](const Real* values) PG_LAMBDA { return load<V>(values + i); });
+      if (first_class == 0) lookahead.fetch(i);
       const auto counted = labels_.at(i) >= 0;
       const auto label = labels_.at(i) - first_class;
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) {
-        prefetch(logits.at<T>(plane, i), ahead);
-        prefetch(result.at<T>(plane, i), ahead);
+        next_logits.fetch<T>(plane, i);
+        next_result.fetch<T>(plane, i);
         const V value = gradient.template at<kSmooth>(load_vector<T>(logits.at<T>(plane, i)),
                                                       label == plane, splat<V>(weights[plane]));
         store_vector<T>(result.at<T>(plane, i), counted ? value : V{});

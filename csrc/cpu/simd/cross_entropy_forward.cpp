@@ -1,6 +1,6 @@
 // Reads each logit once, and keeps only a max and a log-sum for each position.
-#include "cpu/simd/class_tile.h"
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/stage.h"
 
 namespace pg::cpu::PG_ISA {
 namespace {
@@ -10,7 +10,7 @@ class ForwardPass {
   using Real = RealOf<T>;
   using V = Vector<Real>;
   using Index = IndexOf<Real>;
-  using Softmax = RunningSoftmax<V, VectorMath<Real>, kSmooth>;
+  using Softmax = RunningSoftmax<V, MathFor<T>, kSmooth>;
   static constexpr int kWidth = kLanes<Real>;
   static constexpr int kRowChunk = 2048;  // classes; read twice, the second time from the L1 cache
 
@@ -23,7 +23,7 @@ class ForwardPass {
       const TilePlan plan =
           plan_tile<Real>(problem_.logits, problem_.logits, problem_.classes, begin, end - begin);
       labels_.read(problem_, begin, plan.count);
-      if (plan.walk == Walk::kRows || !labels_.any_counted) {
+      if (plan.walk == Walk::kRows) {
         walk_rows(begin, plan.count);
       } else {
         walk_planes(begin, plan);
@@ -54,11 +54,7 @@ class ForwardPass {
           plan.walk == Walk::kPlanes
               ? planes_of(problem_.logits, first, begin)
               : stage_.template fill<size>(problem_.logits, first, begin, plan.count);
-      // The next planes are far away, where the hardware would not look.
-      const int64_t ahead = plan.walk != Walk::kPlanes ? 0
-                            : first + size < problem_.classes
-                                ? size * planes.stride
-                                : plan.count * int64_t{sizeof(T)} - first * planes.stride;
+      const Planes ahead = upcoming<T>(problem_.logits, plan, begin, first, size, problem_.classes);
       if (first == 0) {
         add_planes<size, true>(planes, first, plan.count, ahead);
       } else {
@@ -68,7 +64,7 @@ class ForwardPass {
   }
 
   template <int kSize, bool kFirst>
-  void add_planes(Planes planes, int first_class, int count, int64_t ahead) {
+  void add_planes(Planes planes, int first_class, int count, Planes ahead) {
     Real weights[kSize];
     for (int plane = 0; plane < kSize; ++plane)
       weights[plane] = problem_.weight_of<Real>(first_class + plane);
@@ -77,7 +73,7 @@ class ForwardPass {
       V logits[kSize];
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) {
-        prefetch(planes.at<T>(plane, i), ahead);
+        ahead.fetch<T>(plane, i);
         logits[plane] = load_vector<T>(planes.at<T>(plane, i));
       }
       V highest = logits[0];
@@ -107,7 +103,7 @@ class ForwardPass {
   void walk_rows(int64_t begin, int count) {
     weight_ = 0;
     for (int i = 0; i < count; i += kWidth) set_state(i, Softmax{}, V{});
-    if (!labels_.any_counted) return;
+
     for_each_row(problem_.logits, begin, count, [&](int i, const char* row) PG_LAMBDA {
       if (labels_.label[i] < 0) return;
       const Softmax state = softmax_of_row(row);
@@ -170,31 +166,36 @@ class ForwardPass {
   Totals finish(int64_t begin, int count) {
     const Smoothing<Real> smoothing = problem_.smoothing<Real>();
     const Real limit = problem_.loss.term_limit<Real>();
+    const Lookahead<Real> lookahead(problem_, begin + count);
+    Real *const maxima = problem_.maxima<Real>() + begin, *const log_sums =
+                                                              problem_.log_sums<Real>() + begin;
+    Real* const losses = label_logit_;
     DoubleSum<Real> total_loss, total_weight;
-    Vector<Index> not_finite{};
-    Real *const log_sums = sum_, *const losses = label_logit_;
+    Vector<Index> not_finite{}, bad{};
     for (int i = 0; i < count; i += kWidth) {
+      lookahead.fetch(i);
       const Softmax state = state_at(i);
-      const auto counted = labels_.at(i) >= 0;
-      const V weight = counted ? load<V>(labels_.weight + i) : V{};
+      const auto counted = labels_.at(i) >= 0, is_bad = labels_.at(i) == kBadLabel;
+      const V weight = counted ? labels_.weights_at(i) : V{};
       const V log_sum = counted ? state.log_sum() : V{};
       const V loss =
           counted ? state.loss(log_sum, load<V>(label_logit_ + i), weight, smoothing) : V{};
       const auto finite = magnitude(loss) < limit;
       not_finite |= ~finite;
+      bad |= is_bad;
       total_loss.add(loss);
       total_weight.add(weight);
-      store(log_sums + i,
-            finite ? log_sum : with_sign_bit<Vector<Unsigned<sizeof(Real)>>, Real>(log_sum));
-      store(losses + i, labels_.at(i) == kBadLabel ? not_a_number<V>() : loss);
+      store_lanes(maxima + i, state.max, count - i);
+      store_lanes(log_sums + i,
+                  finite ? log_sum : with_sign_bit<Vector<Unsigned<sizeof(Real)>>, Real>(log_sum),
+                  count - i);
+      store(losses + i, is_bad ? not_a_number<V>() : loss);
     }
-    memcpy(problem_.maxima<Real>() + begin, max_, count * sizeof(Real));
-    memcpy(problem_.log_sums<Real>() + begin, log_sums, count * sizeof(Real));
     if (problem_.loss.reduction == Reduction::kNone)
       write_tile(problem_.loss.values, begin, count, losses);
     return {total_loss.total(), total_weight.total(),
-            uint64_t{labels_.any_bad} << CrossEntropy::kTarget | uint64_t{any_lane(not_finite)}
-                                                                     << CrossEntropy::kLogits};
+            uint64_t{any_lane(bad)} << CrossEntropy::kTarget | uint64_t{any_lane(not_finite)}
+                                                                   << CrossEntropy::kLogits};
   }
 
   const CrossEntropy& problem_;

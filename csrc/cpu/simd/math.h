@@ -17,18 +17,25 @@ class VectorMath {
   // Adding this leaves a small number's nearest integer in the low bits.
   static constexpr Real kRounder = 1.5 * double(uint64_t{1} << kFormat.mantissa);
 
+ protected:
+  static constexpr Real kShifter = kRounder + kFormat.bias();
+  // 2^n, from n + kShifter.
+  static PG_INLINE V power_of_two(V shifted) {
+    return bit_cast<V>(bit_cast<Bits>(shifted) << kFormat.mantissa);
+  }
+
  public:
   // exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2. NaN stays NaN; what would be denormal is 0.
   static PG_INLINE V exp_nonpositive(V x) {
-    const V shifted = x * Real(1.4426950408889634) + (kRounder + kFormat.bias());
-    const V n = shifted - (kRounder + kFormat.bias());
+    const V shifted = x * Real(1.4426950408889634) + kShifter;
+    const V n = shifted - kShifter;
     const V r = (x - n * kLn2High) - n * kLn2Low;
     constexpr int kDegree = kIsFloat ? 7 : 13;
     V series = splat<V>(inverse_factorial(kDegree));
     PG_UNROLL
     for (int power = kDegree - 1; power >= 0; --power)
       series = series * r + Real(inverse_factorial(power));
-    const V result = series * bit_cast<V>(bit_cast<Bits>(shifted) << kFormat.mantissa);
+    const V result = series * power_of_two(shifted);
     return x < Real(kIsFloat ? -87.3 : -708.3) ? V{} : result;
   }
 
@@ -65,7 +72,7 @@ class VectorMath {
     const V exponent =
         bit_cast<V>((moved >> kFormat.mantissa) + bit_cast<Bits>(splat<V>(kRounder)));
     return {bit_cast<V>((moved & splat<Bits>(kFormat.fraction_bits())) + root_half) - 1,
-            exponent - (kRounder + kFormat.bias())};
+            exponent - kShifter};
   }
 
   // log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2 s = f - s f keeps the leading term exact.
@@ -77,6 +84,36 @@ class VectorMath {
     for (int term = kTerms - 1; term >= 1; --term)
       series = series * square + Real(2.0 / (2 * term + 1));
     return exponent * kLn2High + (f + (s * (series * square - f) + exponent * kLn2Low));
+  }
+};
+
+// An exp with half the work. It errs by 2e-7, and by a rounding of x besides.
+struct QuickMath : VectorMath<float> {
+  static PG_INLINE Vector<float> exp_nonpositive(Vector<float> x) {
+    const Vector<float> power = x * 1.4426950408889634f;
+#if defined(__AVX512F__)
+    const Vector<float> r =
+        _mm512_maskz_reduce_ps(-1, power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    // The mask keeps out denormals, which some processors take a hundred cycles over.
+    return _mm512_maskz_scalef_ps(
+        _mm512_cmp_ps_mask(power, splat<Vector<float>>(-125), _CMP_NLT_UQ), exp2_near_zero(r),
+        power - r);
+#else
+    const Vector<float> shifted = power + kShifter;
+    return power < -125 ? Vector<float>{}
+                        : exp2_near_zero(power - (shifted - kShifter)) * power_of_two(shifted);
+#endif
+  }
+
+ private:
+  // The minimax polynomial on [-1/2, 1/2] that is exactly 1 at 0.
+  static PG_INLINE Vector<float> exp2_near_zero(Vector<float> r) {
+    constexpr float kCoefficients[] = {0.001326473f, 0.009671513f, 0.055507336f,
+                                       0.24022242f,  0.693147f,    1.0f};
+    Vector<float> series = splat<Vector<float>>(kCoefficients[0]);
+    PG_UNROLL
+    for (int i = 1; i < 6; ++i) series = series * r + kCoefficients[i];
+    return series;
   }
 };
 

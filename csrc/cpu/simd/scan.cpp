@@ -5,17 +5,13 @@
 namespace pg::cpu::PG_ISA {
 namespace {
 
-template <DType kDType, bool kWholeFloats>
-bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
-  constexpr Format kFormat = format_of(kDType);
-  using Bits = Unsigned<kFormat.bytes>;
+// ORs verdicts(bits) over the elements. Some are visited twice.
+template <class Bits, class Verdicts>
+PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdicts&& of_bits) {
   using V = Vector<Bits>;
-  const LaneTest<V> test(scan.predicate);
   const int64_t stride = scan.values.layout.stride[0];
   V rejected{};
-  const auto verdicts = [&](const void* address) PG_LAMBDA {
-    return V(test.template rejects<kWholeFloats>(load<V>(address), kFormat));
-  };
+  const auto verdicts = [&](const void* address) PG_LAMBDA { return V(of_bits(load<V>(address))); };
 
   // Strided and very short runs are gathered here, so that they too are tested as vectors.
   constexpr int kCapacity = 1024;
@@ -55,11 +51,47 @@ bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
   return any_lane(rejected);
 }
 
+// A third of the exact test's work, for floats that are labels: no lane is set if all are whole, in
+// the interval that starts at +0, or ignored.
+template <class T, DType kDType>
+bool has_unusual_floats(const Scan& scan, int64_t begin, int64_t count) {
+  constexpr Format kFormat = format_of(kDType);
+  using Bits = Unsigned<sizeof(T)>;
+  using V = Vector<Bits>;
+  const Interval valid = scan.predicate.valid[0];
+  if (valid.first != 0 || valid.count == 0) return true;
+  const V ignored = splat<V>(scan.predicate.ignore_mask ? scan.predicate.ignore_bits : 0);
+  const V highest = splat<V>(truncated_magnitude(valid.count - 1, kFormat));
+  return any_verdict<Bits>(scan, begin, count, [&](V bits) PG_LAMBDA {
+    V nearest = bits;
+    if constexpr (sizeof(T) == 2) {
+      nearest = truncated_magnitude(nearest, kFormat);
+    } else {
+      const T rounder = uint64_t{1} << kFormat.mantissa;
+      nearest = V((Vector<T>(nearest) + rounder) - rounder);
+    }
+    return bits != ignored ? lesser(nearest, highest) ^ bits : V{};
+  });
+}
+
+template <class Element, bool kWholeFloats>
+bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
+  using Bits = Unsigned<sizeof(typename Element::Type)>;
+  if constexpr (kWholeFloats) {
+    if (!has_unusual_floats<typename Element::Type, Element::kDType>(scan, begin, count))
+      return false;
+  }
+  const LaneTest<Vector<Bits>> test(scan.predicate);
+  return any_verdict<Bits>(scan, begin, count, [&](Vector<Bits> bits) PG_LAMBDA {
+    return test.template rejects<kWholeFloats>(bits, format_of(Element::kDType));
+  });
+}
+
 }  // namespace
 
 bool rejects_any(const Scan& scan, int64_t begin, int64_t count) {
   return visit_test(scan.values.dtype, scan.predicate.whole_floats, [&](auto element, auto whole) {
-    return rejects_any_of<decltype(element)::kDType, whole>(scan, begin, count);
+    return rejects_any_of<decltype(element), whole>(scan, begin, count);
   });
 }
 

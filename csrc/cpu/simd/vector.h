@@ -66,6 +66,22 @@ PG_INLINE Vector<T> lane_numbers() {
   return numbers;
 }
 
+// As store and load, for the first `count` lanes where that is fewer than all.
+template <class T>
+PG_INLINE void store_lanes(T* address, Vector<T> lanes, int count) {
+  if (__builtin_expect(count >= kLanes<T>, true)) return store(address, lanes);
+  const Vector<T> spilled = lanes;
+  memcpy(address, &spilled, count * sizeof(T));
+}
+
+template <class T>
+PG_INLINE Vector<T> load_lanes(const T* address, int count) {
+  if (__builtin_expect(count >= kLanes<T>, true)) return load<Vector<T>>(address);
+  Vector<T> lanes{};
+  memcpy(&lanes, address, count * sizeof(T));
+  return lanes;
+}
+
 template <class Mask>
 PG_INLINE bool any_lane(Mask mask) {
   return reduce_lanes<uint64_t>(bit_cast<Vector<uint64_t>>(mask),
