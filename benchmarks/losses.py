@@ -37,7 +37,8 @@ def loss_case(
         next(iter(peers.values())), x.detach().float().requires_grad_(), wide_target
     )
     for mine, theirs in zip(both_ways(ours, x, target), expected, strict=True):
-        assert (mine.float() - theirs).norm() <= max(torch.finfo(x.dtype).eps, 1e-4) * theirs.norm()
+        error = (mine.float() - theirs.to(x.dtype)).norm()
+        assert error <= max(torch.finfo(x.dtype).eps, 1e-4) * theirs.norm(), name
     calls = {peer: partial(both_ways, loss, x, target) for peer, loss in peers.items()}
     if x.is_cuda:  # two reads and a write, as a copy
         source, destination = torch.zeros(2, x.nbytes * 3 // 2, dtype=torch.uint8, device="cuda")

@@ -16,7 +16,7 @@ class Stage {
     for (int plane = 0; plane < kSize; ++plane)
       memset(&planes_[plane][count], 0, kLanes<RealOf<T>> * sizeof(T));
     if (scores.is_row_major(kSize)) {
-      split<kSize>(reinterpret_cast<const Bits*>(scores.rows.at(begin)), count);
+      split<kSize>(reinterpret_cast<const Bits*>(scores.rows.at(begin)) + first_class, count);
     } else if (scores.has_adjacent_classes()) {
       for_each_row(scores, begin, count, [&](int i, const char* row) PG_LAMBDA {
         memcpy(rows_ + i * kSize, row + first_class * sizeof(T), kSize * sizeof(T));
@@ -36,7 +36,7 @@ class Stage {
   void drain(const ClassScores& scores, int first_class, int64_t begin, int count) {
     const int64_t stride = scores.class_stride;
     if (scores.is_row_major(kSize)) {
-      join<kSize>(reinterpret_cast<Bits*>(scores.rows.at(begin)), count);
+      join<kSize>(reinterpret_cast<Bits*>(scores.rows.at(begin)) + first_class, count);
     } else if (scores.has_adjacent_classes()) {
       join<kSize>(rows_, count);
       for_each_row(scores, begin, count, [&](int i, char* row) PG_LAMBDA {
