@@ -10,11 +10,13 @@ from pathlib import Path
 from PIL import Image
 
 ROUNDS = 7
-IMPORT = "import time, torch; t = time.perf_counter(); import pyguard_kernels; print(time.perf_counter() - t)"
+IMPORT = "import timeit, torch; print(timeit.timeit('import pyguard_kernels',  number=1))"
 
 
 def python(*arguments: str | Path) -> str:
-    return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, *arguments], check=True, capture_output=True, text=True
+    ).stdout
 
 
 def main() -> None:

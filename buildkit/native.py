@@ -21,6 +21,7 @@ _X86_ISAS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
 _FLAGS = ["-std=c++17", "-O3", "-DNDEBUG"]
+_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]  # GCC leaves exp's long chains end to end
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 _WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", "-Wno-unknown-pragmas"]
 
@@ -61,10 +62,16 @@ class Build:
             self._add(source, variant, [*line, f"-I{self._csrc}", "-x", "c++"])
 
     def add_cpu(self, baseline_only: bool = False) -> None:
+        is_clang = b"clang" in subprocess.check_output([*self._compiler, "--version"])
         wider = {} if baseline_only or platform.machine() != "x86_64" else _X86_ISAS
         self.add_cpp((self._csrc / "cpu").glob("*.cpp"), ["-DPG_X86_ISAS"] if wider else [])
         for isa, flags in {"baseline": [], **wider}.items():
-            flags = [*flags, f"-DPG_ISA={isa}", "-ffp-contract=fast"]
+            flags = [
+                *flags,
+                f"-DPG_ISA={isa}",
+                "-ffp-contract=fast",
+                *([] if is_clang else _INTERLEAVE),
+            ]
             self.add_cpp((self._csrc / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
 
     def add_cuda(self, toolkit: Toolkit) -> None:

@@ -41,7 +41,7 @@ class Toolkit:
 
     @property
     def version(self) -> str:
-        return re.findall(r"release (\d+\.\d+)", _output(self.nvcc, "--version"))[0]
+        return str(re.findall(r"release (\d+\.\d+)", _output(self.nvcc, "--version"))[0])
 
     def static_runtime(self) -> Path:
         # nvcc may be a wrapper script, so it is asked where it really lives.
@@ -56,7 +56,7 @@ class Toolkit:
         raise RuntimeError(f"{self.nvcc} has no libcudart_static.a; PYGUARD_CUDA=0 skips CUDA")
 
     def architectures(self) -> list[str]:
-        """Such as ["8.0", "9.0+PTX"]: TORCH_CUDA_ARCH_LIST, else this machine's, else common ones."""
+        """Such as ["8.0", "9.0+PTX"]: TORCH_CUDA_ARCH_LIST, else this machine's, else many."""
         known = {int(n) for n in re.findall(r"sm_(\d+)", _output(self.nvcc, "--list-gpu-code"))}
         usable = {f"{n // 10}.{n % 10}" for n in known if n >= _OLDEST_ARCHITECTURE}
         if requested := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():

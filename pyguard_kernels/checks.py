@@ -63,7 +63,7 @@ def check_finite(t: T, *, name: str = "tensor") -> T:
 
 
 def check_dtype(t: T, *dtypes: Any, name: str = "tensor") -> T:
-    """The dtype is one of `dtypes`. The error says whether a cast to the first would lose anything."""
+    """The dtype is one of `dtypes`. The error says what a cast to the first would lose."""
     kinds.require_tensor(t, "check_dtype", name, arrays=True)
     if not dtypes:
         raise TypeError("check_dtype: dtypes must name at least one dtype")
@@ -74,7 +74,7 @@ def check_dtype(t: T, *dtypes: Any, name: str = "tensor") -> T:
 
 
 def safe_cast(t: T, dtype: Any, *, name: str = "tensor") -> T:
-    """`t.to(dtype)`, refused if a value would wrap, be truncated to an integer or overflow to Inf."""
+    """`t.to(dtype)`, unless a value would wrap, be truncated to an integer or overflow to Inf."""
     kinds.require_tensor(t, "safe_cast", name, arrays=True)
     dtype = torch_dtype(dtype, "safe_cast", "dtype")
     checked: Any = enforce(t, cast_rule(dtype, "safe_cast", name))

@@ -38,7 +38,7 @@ def test_the_import_is_light_and_leaves_cuda_alone(tmp_path):
         import sys, torch
         before = set(sys.modules)
         import pyguard_kernels
-        print({name for name in set(sys.modules) - before if not name.startswith("pyguard_kernels")})
+        print(set(sys.modules) - before)
         assert not torch.cuda.is_initialized()
     """
     done = run_script(tmp_path, source)
@@ -48,7 +48,9 @@ def test_the_import_is_light_and_leaves_cuda_alone(tmp_path):
 
 @pytest.mark.slow
 def test_an_old_torch_is_refused_by_name(tmp_path):
-    done = run_script(tmp_path, "import torch; torch.__version__ = '2.9.1+cu128'; import pyguard_kernels")
+    done = run_script(
+        tmp_path, "import torch; torch.__version__ = '2.9.1+cu128'; import pyguard_kernels"
+    )
     assert "ImportError: pyguard_kernels needs torch 2.10 or later" in done.stderr
 
 
@@ -62,5 +64,7 @@ def test_the_demo_recovers_and_learns(tmp_path):
 @pytest.mark.slow
 def test_info_shows_the_instruction_set_in_use(tmp_path):
     isa = pg._native.usable_isas()[-1]
-    done = run_script(tmp_path, "from pyguard_kernels.cli.info import info; info()", env={"PYGUARD_ISA": isa})
+    done = run_script(
+        tmp_path, "from pyguard_kernels.cli.info import info; info()", env={"PYGUARD_ISA": isa}
+    )
     assert re.search(rf"CPU in use +{isa}, ", done.stdout) and "CUDA kernels" in done.stdout

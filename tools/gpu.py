@@ -14,6 +14,7 @@ RESULTS = Path("results/gpu.md")
 STAGE_SECONDS = 470
 PYTEST = "$PYTHON -m pytest -q --tb=short -p no:cacheprovider"
 BENCH = "$PYTHON -m benchmarks"
+REQUIRE_GPU = 'from tests.conftest import HAS_GPU; assert HAS_GPU, "no usable GPU"'
 
 
 def sanitizer(tool: str) -> str:
@@ -27,14 +28,14 @@ def sanitizer(tool: str) -> str:
 
 STAGES = {
     "build": "$PYTHON setup.py -q build_ext --inplace && $PYTHON -m pyguard_kernels info",
-    "test": f"$PYTHON -c 'from tests.conftest import HAS_GPU; assert HAS_GPU, \"no usable GPU\"' && {PYTEST} -m gpu",
-    "test-rest": f"{PYTEST} -m 'not gpu' --ignore tests/scanning --ignore tests/native/test_mutations.py",
+    "test": f"$PYTHON -c '{REQUIRE_GPU}' && {PYTEST} -m gpu",
+    "test-rest": f"{PYTEST} -m 'not gpu' --ignore tests/scanning -k 'not test_mutations'",
     **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
     "checks": f"{BENCH} checks --device cuda --out results/gpu-checks && {BENCH}.deferred",
     "losses-float32": f"{BENCH} losses --device cuda --only ' float32' --out results/gpu-float32",
     "losses-bfloat16": f"{BENCH} losses --device cuda --only bfloat16 --out results/gpu-bfloat16",
     "step": f"{BENCH} step --device cuda --out results/gpu-step && "
-    f"CUDA_LAUNCH_BLOCKING=1 {BENCH} step --device cuda --only 'step with checks' --out results/gpu-blocking",
+    f"CUDA_LAUNCH_BLOCKING=1 {BENCH} step --device cuda --only 'with checks' --out results/blocking",
     "guard": f"{BENCH}.guard --device cuda",
     "sweep": f"{BENCH} sweep --device cuda --out results/gpu-sweep",
 }

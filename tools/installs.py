@@ -1,7 +1,7 @@
 """`make installs`: installs the committed tree as users do, outside the checkout, and runs it.
 
 `make installs STAGES="cpu-only neon"` runs some stages alone. The other torch versions download
-gigabytes. `cuda-12` needs micromamba; `neon` needs it too, with qemu-user and g++-aarch64-linux-gnu.
+gigabytes. `cuda-12` needs micromamba; `neon` also needs qemu-user and g++-aarch64-linux-gnu.
 """
 
 import functools

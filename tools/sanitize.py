@@ -39,7 +39,7 @@ def main() -> None:
     }
     tests = [Path("tests", name).resolve() for name in ("checks", "ops", "runtime/test_graphs.py")]
     script = (
-        f"import sys, pytest, pyguard_kernels; assert pyguard_kernels.__path__ == [{str(package)!r}]; "
+        f"import sys, pytest, pyguard_kernels as pg; assert pg.__path__ == [{str(package)!r}]; "
         "sys.exit(pytest.main())"
     )
     command = [sys.executable, "-c", script, "-q", "--capture=sys", "-m", "not slow", *tests]

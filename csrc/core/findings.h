@@ -61,9 +61,7 @@ struct Findings {
       ignored += times;
       return false;
     }
-    const LaneTest<uint64_t> test(predicate);
-    const bool rejected = predicate.whole_floats ? test.rejects<true>(bits, format)
-                                                 : test.rejects<false>(bits, format);
+    const bool rejected = predicate.rejects(bits, format);
     bad += rejected ? times : 0;
     const int64_t key = sort_key(bits, format);
     if (format.is_float()) {

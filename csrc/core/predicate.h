@@ -23,6 +23,7 @@ struct Predicate {
   bool whole_floats = false;  // floats that must also be whole numbers
   bool accepts_all = false;   // the dtype cannot hold a bad value
 
+  PG_INLINE bool rejects(uint64_t bits, Format format) const;
   PG_INLINE bool ignores(uint64_t bits) const { return (bits & ignore_mask) == ignore_bits; }
 };
 
@@ -69,6 +70,11 @@ struct LaneTest {
     }
   }
 };
+
+PG_INLINE bool Predicate::rejects(uint64_t bits, Format format) const {
+  const LaneTest<uint64_t> test(*this);
+  return whole_floats ? test.rejects<true>(bits, format) : test.rejects<false>(bits, format);
+}
 
 // Calls visit(element, whole_floats) with the constants that a scan loop is compiled for: four
 // widths, in which the dtype no longer matters, and four float types that must be whole.

@@ -17,10 +17,6 @@ struct Scan {
   PG_INLINE int64_t position(int64_t index) const {
     return first_position + positions.offset(index);
   }
-
-  PG_INLINE void inspect(int64_t index, uint64_t bits, DType dtype, Findings& findings) const {
-    if (findings.tally(bits, dtype, predicate)) findings.locate({position(index), bits});
-  }
 };
 
 }  // namespace pg

@@ -44,10 +44,4 @@ int64_t first_rejecting(const Scan* scans, int64_t count, int threads) {
   return first < count ? first.load() : -1;
 }
 
-Findings describe(const Scan& scan, int threads) {
-  return describe_in_parts(scan.count, threads, [&](int64_t begin, int64_t count) {
-    return kernels().describe(scan, begin, count);
-  });
-}
-
 }  // namespace pg::cpu

@@ -118,8 +118,10 @@ __device__ __noinline__ void describe(const Scan& scan, int subject, const Recei
       bits[i] =
           load_value_bits(scan.values.at(lesser(first + i * kThreads, scan.count - 1)), dtype);
     PG_NO_UNROLL
-    for (int i = 0; i < kLoads && first + i * kThreads < scan.count; ++i)
-      scan.inspect(first + i * kThreads, bits[i], dtype, findings);
+    for (int i = 0; i < kLoads && first + i * kThreads < scan.count; ++i) {
+      if (findings.tally(bits[i], dtype, scan.predicate))
+        findings.locate({scan.position(first + i * kThreads), bits[i]});
+    }
   }
   merge_and_publish(receipt, {Verdict::kRejected, subject}, findings);
 }

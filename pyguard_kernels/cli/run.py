@@ -13,7 +13,7 @@ import typer
 # Everything from the program's name on is the program's own, whatever it looks like.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
-_STARTUP = Path(__file__).parents[1] / "guarding" / "startup"
+_STARTUP = Path(__file__).parent / "startup"
 
 
 def run(

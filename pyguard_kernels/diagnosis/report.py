@@ -10,7 +10,7 @@ Kind: TypeAlias = Literal["index", "finite", "range", "dtype", "shape"]
 
 @dataclass(frozen=True)
 class Report:
-    """A failed check. It is the same on every back end, apart from `message`, which names the device."""
+    """A failed check. It is the same on every back end, though `message` names the device."""
 
     kind: Kind
     op: str

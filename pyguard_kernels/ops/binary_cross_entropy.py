@@ -1,24 +1,24 @@
-"""Both binary cross entropies: their arguments, their fused form and their portable one."""
-
-from typing import Any, NamedTuple
+"""Both binary cross entropies: their arguments, and their portable form."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, RuleFields
 from pyguard_kernels.diagnosis.shapes import explain_shape
 from pyguard_kernels.ops import fusing
+from pyguard_kernels.ops.binary_cross_entropy_kernels import (
+    OPS,
+    RULES,
+    Operands,
+    Options,
+    fused_binary_cross_entropy,
+    invalid_terms,
+    torch_loss,
+)
 from pyguard_kernels.ops.labels import poisoned
-from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce, verify
 from pyguard_kernels.runtime.failures import as_error
-from pyguard_kernels.runtime.library import define_op
-from pyguard_kernels.runtime.pending import settle
 from pyguard_kernels.runtime.site import locate
-
-Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # input, target, weight, pos_weight
 
 
 def safe_binary_cross_entropy(
@@ -32,7 +32,7 @@ def safe_binary_cross_entropy(
     allow_nonfinite: bool = False,
 ) -> Tensor:
     """`F.binary_cross_entropy`, checked and fused. The target may be bool or an integer."""
-    reduction = fusing.reduction_name(_OPS[False], reduction, size_average, reduce)
+    reduction = fusing.reduction_name(OPS[False], reduction, size_average, reduce)
     return _loss((input, target, weight, None), False, reduction, allow_nonfinite)
 
 
@@ -51,35 +51,12 @@ def safe_binary_cross_entropy_with_logits(
 
     A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`.
     """
-    reduction = fusing.reduction_name(_OPS[True], reduction, size_average, reduce)
+    reduction = fusing.reduction_name(OPS[True], reduction, size_average, reduce)
     return _loss((input, target, weight, pos_weight), True, reduction, allow_nonfinite)
 
 
-class _Options(NamedTuple):
-    from_logits: bool
-    reduction: int
-    allow_nonfinite: bool
-    dtype: torch.dtype  # of the loss
-
-
-def _rules_of(op: str) -> tuple[RuleFields, ...]:
-    """In the order of BinaryCrossEntropy::Tensor."""
-    return (
-        (RANGE, 0, 1, None, op, "input", "probability", ""),
-        (RANGE, 0, 1, None, op, "target", "target", ""),
-        (FINITE, 0, 0, None, op, "weight", "value", ""),
-        (FINITE, 0, 0, None, op, "pos_weight", "value", ""),
-        (FINITE, 0, 0, None, op, "input", "logit", ""),
-        (FINITE, 0, 0, None, op, "loss", "value", ""),
-    )
-
-
-_OPS = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
-_RULES = tuple(_rules_of(op) for op in _OPS)
-
-
 def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite: bool) -> Tensor:
-    op = _OPS[from_logits]
+    op = OPS[from_logits]
     input, target, weight, pos_weight = operands
     fusing.require_tensors(op, input=input, target=target, weight=weight, pos_weight=pos_weight)
     if not input.is_floating_point():
@@ -95,7 +72,7 @@ def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite
         _broadcast(op, "pos_weight", pos_weight, input),
     )
     dtype = target.dtype if from_logits and target.is_floating_point() else input.dtype
-    options = _Options(
+    options = Options(
         from_logits,
         fusing.REDUCTIONS.index(reduction),
         allow_nonfinite,
@@ -104,12 +81,7 @@ def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite
     route = fusing.route(*operands)
     if route != fusing.PORTABLE:
         try:
-            loss: Tensor = (
-                _apply(*operands, options)
-                if route == fusing.EAGER
-                else _forward_op(*operands, *options)
-            )
-            return loss
+            return fused_binary_cross_entropy(route, operands, options)
         except (RuntimeError, ValueError) as error:
             if not fusing.is_unservable(error):
                 raise
@@ -125,108 +97,15 @@ def _broadcast(op: str, name: str, weight: Tensor | None, input: Tensor) -> Tens
     return weight.expand(input.shape)
 
 
-def _invalid_terms(input: Tensor, target: Tensor, options: _Options) -> Tensor:
-    target = target if target.is_floating_point() else target.float()
-    is_valid = (target >= 0) & (target <= 1)
-    return ~(is_valid if options.from_logits else is_valid & (input >= 0) & (input <= 1))
-
-
-def _torch_loss(operands: Operands, options: _Options, is_bad: Tensor | None) -> Tensor:
-    """Torch's own in the kernels' precision. Terms that are `is_bad` get stand-in values."""
-    is_double = any(t is not None and t.dtype == torch.float64 for t in operands)
-    real = torch.float64 if is_double else torch.float32
-    input, target = operands[0].to(real), operands[1].to(real)
-    weight, pos_weight = (t if t is None else t.to(real) for t in operands[2:])
-    if is_bad is not None:
-        input, target = input.masked_fill(is_bad, 0.5), target.masked_fill(is_bad, 0.5)
-    reduction = fusing.REDUCTIONS[options.reduction]
-    if options.from_logits:
-        return F.binary_cross_entropy_with_logits(
-            input, target, weight, reduction=reduction, pos_weight=pos_weight
-        )
-    with torch._C._DisableAutocast():  # CUDA's refuses this op, even in float32
-        return F.binary_cross_entropy(input, target, weight, reduction=reduction)
-
-
-def _portable(operands: Operands, options: _Options) -> Tensor:
+def _portable(operands: Operands, options: Options) -> Tensor:
     input, target, weight, pos_weight = operands
-    rules = _RULES[options.from_logits]
+    rules = RULES[options.from_logits]
     input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
     target, target_is_clean = verify(target, rules[1])
-    is_bad = None if input_is_clean and target_is_clean else _invalid_terms(input, target, options)
-    loss = _torch_loss((input, target, weight, pos_weight), options, is_bad).to(options.dtype)
+    is_bad = None if input_is_clean and target_is_clean else invalid_terms(input, target, options)
+    loss = torch_loss((input, target, weight, pos_weight), options, is_bad).to(options.dtype)
     if not options.allow_nonfinite and input.numel():
         if options.from_logits:
             enforce(input.detach(), rules[4])
         enforce(loss.detach(), rules[5])
     return loss if is_bad is None else poisoned(loss, is_bad, fusing.REDUCTIONS[options.reduction])
-
-
-def _allocate(input: Tensor, options: _Options) -> Tensor:
-    if options.reduction == fusing.UNREDUCED:
-        return torch.empty_like(input, dtype=options.dtype)
-    return input.new_empty((), dtype=options.dtype)
-
-
-def _forward(operands: Any, options: _Options) -> Tensor:
-    partials, loss = fusing.new_partials(operands[0]), _allocate(operands[0], options)
-    result = backend.native.binary_cross_entropy_forward(operands, *options[:3], loss, partials)
-    if result is not None:
-        settle((result,), _RULES[options.from_logits])
-    return loss
-
-
-def _backward(upstream: Tensor, operands: Any, options: _Options) -> Tensor:
-    gradient = torch.empty_like(operands[0])
-    backend.native.binary_cross_entropy_backward(operands, *options[:2], upstream, gradient)
-    return gradient
-
-
-def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
-    operands, options = ctx.saved_tensors, ctx.options
-    if fusing.needs_torch_backward(upstream):
-        is_bad = _invalid_terms(operands[0], operands[1], options)
-        return fusing.torch_gradient(
-            lambda x: _torch_loss((x, *operands[1:]), options, is_bad), operands[0], upstream
-        )
-    if backend.native.is_plain(upstream):
-        return _backward(upstream, operands, options)
-    gradient: Tensor = _backward_op(upstream, *operands, *options)
-    return gradient
-
-
-class FusedBinaryCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operands, ctx.options = arguments[:4], arguments[4]
-        ctx.save_for_backward(*operands)
-        return _forward(operands, ctx.options)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return _gradient(ctx, upstream), None, None, None, None
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.options = _Options(*inputs[4:])
-
-
-_ARGUMENTS = (
-    "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight, "
-    "bool from_logits, int reduction, bool allow_nonfinite, ScalarType dtype"
-)
-_forward_op = define_op(
-    f"binary_cross_entropy({_ARGUMENTS}) -> Tensor",
-    lambda *args: _forward(args[:4], _Options(*args[4:])),
-    fake=lambda *args: _allocate(args[0], _Options(*args[4:])),
-    backward=lambda ctx, upstream: (_gradient(ctx, upstream), *[None] * 7),
-    setup_context=_setup_context,
-)
-_backward_op = define_op(
-    f"binary_cross_entropy_backward(Tensor upstream, {_ARGUMENTS}) -> Tensor",
-    lambda upstream, *args: _backward(upstream, args[:4], _Options(*args[4:])),
-    fake=lambda upstream, input, *rest: torch.empty_like(input),
-    raises=False,
-)
-_apply = fusing.direct_apply(FusedBinaryCrossEntropy)

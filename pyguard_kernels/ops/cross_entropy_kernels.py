@@ -1,4 +1,4 @@
-"""The fused cross entropy under autograd: called directly when eager, as registered ops otherwise."""
+"""The fused cross entropy under autograd: called directly when eager, else as registered ops."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the loss
 
 
-def logit_rule(options: Options) -> RuleFields:
+def _logit_rule(options: Options) -> RuleFields:
     origin = "label_smoothing" if options.label_smoothing else ""
     return FINITE, 0, 0, None, "cross_entropy", "input", "logit", origin
 
@@ -59,8 +59,8 @@ def _forward(
         input, target, weight, bounds, smoothing, reduction, allow_nonfinite, saved, loss, partials
     )
     if result is not None:
-        of_weight = FINITE, 0, 0, None, "cross_entropy", "weight", "value", ""
-        of_logits = logit_rule(options)
+        of_weight: RuleFields = FINITE, 0, 0, None, "cross_entropy", "weight", "value", ""
+        of_logits = _logit_rule(options)
         # In the order of CrossEntropy::Tensor.
         settle(
             (result,),
@@ -123,7 +123,10 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 _TENSORS = "Tensor input, Tensor target, Tensor? weight"
-_OPTIONS = "SymInt ignore_index, float label_smoothing, int reduction, bool allow_nonfinite, ScalarType dtype"
+_OPTIONS = (
+    "SymInt ignore_index, float label_smoothing, int reduction, bool allow_nonfinite, "
+    "ScalarType dtype"
+)
 _forward_op = define_op(
     f"cross_entropy({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)",
     lambda input, target, weight, *options: _forward(input, target, weight, Options(*options)),

@@ -35,7 +35,7 @@ def require_tensors(op: str, **tensors: Any) -> None:
 
 
 def route(input: Tensor, *others: Tensor | None) -> int:
-    """EAGER calls the kernels directly, REGISTERED through torch.ops, PORTABLE checks and calls torch.
+    """EAGER calls the kernels, REGISTERED does so through torch.ops, and PORTABLE calls torch.
 
     The kernels differentiate with respect to `input` alone, and only in reverse mode.
     """
@@ -79,7 +79,7 @@ def is_unservable(error: Exception) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python preamble for `torch.func`, which `route` has ruled out."""
+    """`function.apply` without its preamble for `torch.func`, which `route` has ruled out."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 

@@ -27,7 +27,7 @@ def label_rule(op: str, classes: Any, ignore_index: int) -> RuleFields:
 def fitted_labels(
     op: str, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> Tensor:
-    """`target` in the shape of `input` less its classes, or the diagnosis of why it does not fit."""
+    """`target` in the shape of `input` less its classes, or an error that says why it is not."""
     shape = input.shape
     if len(shape) == 0:
         raise ValueError(f"{op}: input must have a class dimension, and is a scalar")

@@ -81,7 +81,7 @@ def safe_one_hot(
     labels = labels.long().unsqueeze(dim)
     shape = list(labels.shape)
     shape[dim] = num_classes
-    result = labels.new_zeros(shape, dtype=dtype)
+    result: Tensor = labels.new_zeros(shape, dtype=dtype)
     if is_clean and ignore_index is None:
         return result.scatter_(dim, labels, 1)
     places = labels.clamp(0, num_classes - 1)

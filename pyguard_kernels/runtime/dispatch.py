@@ -27,7 +27,8 @@ def enforce(t: T, rule: RuleFields) -> T:
             if result is not NotImplemented:
                 settle((result,), (rule,), False, 3)
                 return t
-    return verify(t, rule)[0]
+    checked: T = verify(t, rule)[0]
+    return checked
 
 
 def verify(t: Any, rule: RuleFields, wait: bool = False) -> tuple[Any, bool]:

@@ -96,7 +96,7 @@ def beneath_transforms(t: torch.Tensor) -> torch.Tensor:
         if _functorch.is_batchedtensor(t):
             batch_dims.append(_functorch.maybe_get_bdim(t))
         elif torch._is_functional_tensor(t):
-            torch._sync(t)
+            torch._sync(t)  # type: ignore[attr-defined]
         t = _functorch.get_unwrapped(t)
     if batch_dims:
         remaining = list(range(t.dim()))

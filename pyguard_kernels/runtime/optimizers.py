@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -18,7 +18,7 @@ class StepGate:
         self._sync_point = sync_point
         self._hook: RemovableHandle | None = None
         # Unlike torch.compiler.disable, this does not import the compiler until it is called.
-        self._untraced_hook = torch._disable_dynamo(lambda *args: self._before_step(*args))
+        self._untraced_hook = _disable_dynamo(lambda *args: self._before_step(*args))
         self._patches: dict[str, tuple[Any, Any]] = {}  # GradScaler's method, and ours around it
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
 

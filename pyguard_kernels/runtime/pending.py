@@ -54,7 +54,7 @@ class Ledger:
         self.note(findings, rules, site)
 
     def read_all(self) -> Exception | None:
-        """Waits for every check. Returns the error of a dead CUDA context, having read what it left."""
+        """Waits for every check. If the context died, reads what it left and returns its error."""
         native = backend.native
         if not (self.queued or self.captured) or native.is_capturing():
             return None

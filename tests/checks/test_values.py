@@ -137,7 +137,7 @@ def test_safe_cast_refuses_exactly_what_torch_rounds_to_inf(backend, dtype):
     "dtype", [torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16]
 )
 def test_each_bit_pattern_of_a_narrow_type_is_judged_alone(backend, dtype):
-    """The hot loop yields one bit, so a value that it wrongly passes hides among others that fail."""
+    """The hot loop yields one bit, so a value that it misses could hide among others that fail."""
     every = (
         torch.arange(256**dtype.itemsize)
         .to(torch.uint8 if dtype.itemsize == 1 else torch.int16)

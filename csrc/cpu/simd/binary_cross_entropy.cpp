@@ -73,6 +73,7 @@ Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
     const int count = lesser<int64_t>(end - begin, kTile);
     tile.read(begin, count);
     Vector<IndexOf<Real>> trouble{};
+#pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
       const V loss = tile.vector_at(i).template checked_loss<kLogits, Bits, Real>();
       trouble |= ~(magnitude(loss) < limit);
@@ -100,6 +101,7 @@ void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_
     const int count = lesser<int64_t>(end - begin, kTile);
     tile.read(begin, count);
     read_tile(problem.loss.values, begin, count, results);
+#pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
       store(results + i, tile.vector_at(i).template checked_gradient<kLogits, Bits, Real>(
                              load<V>(results + i) * scale));

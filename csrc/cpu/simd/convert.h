@@ -82,6 +82,7 @@ PG_INLINE void gather(const Operand& operand, int64_t begin, int count, Out* __r
           const Out value = convert(load<T>(run));
           for (int64_t i = 0; i < length; ++i) tile[done + i] = value;
         } else {
+#pragma GCC unroll 8
           for (int64_t i = 0; i < length; ++i) tile[done + i] = convert(load<T>(run + i * stride));
         }
       });

@@ -3,10 +3,8 @@
 namespace pg::cpu::PG_ISA {
 
 extern const Kernels kKernels = {rejects_any,
-                                 describe,
-                                 cross_entropy_forward,
-                                 cross_entropy_backward,
-                                 binary_cross_entropy_forward,
-                                 binary_cross_entropy_backward};
+
+                                 cross_entropy_forward, cross_entropy_backward,
+                                 binary_cross_entropy_forward, binary_cross_entropy_backward};
 
 }  // namespace pg::cpu::PG_ISA

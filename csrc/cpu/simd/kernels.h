@@ -8,7 +8,6 @@
 namespace pg::cpu {
 
 using RejectsAny = bool(const Scan&, int64_t begin, int64_t count);
-using Describe = Findings(const Scan&, int64_t begin, int64_t count);
 template <class Loss>
 using Forward = Totals(const Loss&, int64_t begin, int64_t count);
 template <class Loss, class Gradient>
@@ -16,7 +15,6 @@ using Backward = void(const Loss&, const Gradient&, int64_t begin, int64_t count
 
 struct Kernels {
   RejectsAny* rejects_any;
-  Describe* describe;
   Forward<CrossEntropy>* cross_entropy_forward;
   Backward<CrossEntropy, ClassScores>* cross_entropy_backward;
   Forward<BinaryCrossEntropy>* binary_cross_entropy_forward;
@@ -27,7 +25,6 @@ struct Kernels {
 namespace PG_ISA {
 
 RejectsAny rejects_any;
-Describe describe;
 Forward<CrossEntropy> cross_entropy_forward;
 Backward<CrossEntropy, ClassScores> cross_entropy_backward;
 Forward<BinaryCrossEntropy> binary_cross_entropy_forward;

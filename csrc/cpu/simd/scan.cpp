@@ -95,23 +95,4 @@ bool rejects_any(const Scan& scan, int64_t begin, int64_t count) {
   });
 }
 
-Findings describe(const Scan& scan, int64_t begin, int64_t count) {
-  Findings findings;
-  findings.clear();
-  visit_dtype(scan.values.dtype, [&](auto element) {
-    constexpr DType kDType = decltype(element)::kDType;
-    const Predicate predicate = scan.predicate;
-    const int64_t stride = scan.values.layout.stride[0];
-    scan.values.layout.for_each_run(
-        begin, count, [&](int64_t offset, int64_t done, int64_t length) {
-          for (int64_t i = 0; i < length; ++i) {
-            const uint64_t bits = load_value_bits(scan.values.data + offset + i * stride, kDType);
-            if (findings.tally(bits, kDType, predicate))
-              findings.locate({scan.position(begin + done + i), bits});
-          }
-        });
-  });
-  return findings;
-}
-
 }  // namespace pg::cpu::PG_ISA

@@ -1,0 +1,140 @@
+"""The fused binary cross entropies under autograd: called directly, or as registered ops."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, RuleFields
+from pyguard_kernels.ops import fusing
+from pyguard_kernels.runtime import backend
+from pyguard_kernels.runtime.library import define_op
+from pyguard_kernels.runtime.pending import settle
+
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # input, target, weight, pos_weight
+
+
+class Options(NamedTuple):
+    from_logits: bool
+    reduction: int
+    allow_nonfinite: bool
+    dtype: torch.dtype  # of the loss
+
+
+def _rules_of(op: str) -> tuple[RuleFields, ...]:
+    """In the order of BinaryCrossEntropy::Tensor."""
+    return (
+        (RANGE, 0, 1, None, op, "input", "probability", ""),
+        (RANGE, 0, 1, None, op, "target", "target", ""),
+        (FINITE, 0, 0, None, op, "weight", "value", ""),
+        (FINITE, 0, 0, None, op, "pos_weight", "value", ""),
+        (FINITE, 0, 0, None, op, "input", "logit", ""),
+        (FINITE, 0, 0, None, op, "loss", "value", ""),
+    )
+
+
+OPS = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+RULES = tuple(_rules_of(op) for op in OPS)
+
+
+def invalid_terms(input: Tensor, target: Tensor, options: Options) -> Tensor:
+    target = target if target.is_floating_point() else target.float()
+    is_valid = (target >= 0) & (target <= 1)
+    return ~(is_valid if options.from_logits else is_valid & (input >= 0) & (input <= 1))
+
+
+def torch_loss(operands: Operands, options: Options, is_bad: Tensor | None) -> Tensor:
+    """Torch's own in the kernels' precision. Terms that are `is_bad` get stand-in values."""
+    is_double = any(t is not None and t.dtype == torch.float64 for t in operands)
+    real = torch.float64 if is_double else torch.float32
+    input, target = operands[0].to(real), operands[1].to(real)
+    weight, pos_weight = (t if t is None else t.to(real) for t in operands[2:])
+    if is_bad is not None:
+        input, target = input.masked_fill(is_bad, 0.5), target.masked_fill(is_bad, 0.5)
+    reduction = fusing.REDUCTIONS[options.reduction]
+    if options.from_logits:
+        return F.binary_cross_entropy_with_logits(
+            input, target, weight, reduction=reduction, pos_weight=pos_weight
+        )
+    with torch._C._DisableAutocast():  # CUDA's refuses this op, even in float32
+        return F.binary_cross_entropy(input, target, weight, reduction=reduction)
+
+
+def _allocate(input: Tensor, options: Options) -> Tensor:
+    if options.reduction == fusing.UNREDUCED:
+        return torch.empty_like(input, dtype=options.dtype)
+    return input.new_empty((), dtype=options.dtype)
+
+
+def _forward(operands: Any, options: Options) -> Tensor:
+    partials, loss = fusing.new_partials(operands[0]), _allocate(operands[0], options)
+    result = backend.native.binary_cross_entropy_forward(operands, *options[:3], loss, partials)
+    if result is not None:
+        settle((result,), RULES[options.from_logits])
+    return loss
+
+
+def _backward(upstream: Tensor, operands: Any, options: Options) -> Tensor:
+    gradient = torch.empty_like(operands[0])
+    backend.native.binary_cross_entropy_backward(operands, *options[:2], upstream, gradient)
+    return gradient
+
+
+def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
+    operands, options = ctx.saved_tensors, ctx.options
+    if fusing.needs_torch_backward(upstream):
+        is_bad = invalid_terms(operands[0], operands[1], options)
+        return fusing.torch_gradient(
+            lambda x: torch_loss((x, operands[1], operands[2], operands[3]), options, is_bad),
+            operands[0],
+            upstream,
+        )
+    if backend.native.is_plain(upstream):
+        return _backward(upstream, operands, options)
+    gradient: Tensor = _backward_op(upstream, *operands, *options)
+    return gradient
+
+
+class FusedBinaryCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        operands, ctx.options = arguments[:4], arguments[4]
+        ctx.save_for_backward(*operands)
+        return _forward(operands, ctx.options)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _gradient(ctx, upstream), None, None, None, None
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = Options(*inputs[4:])
+
+
+_ARGUMENTS = (
+    "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight, "
+    "bool from_logits, int reduction, bool allow_nonfinite, ScalarType dtype"
+)
+_forward_op = define_op(
+    f"binary_cross_entropy({_ARGUMENTS}) -> Tensor",
+    lambda *args: _forward(args[:4], Options(*args[4:])),
+    fake=lambda *args: _allocate(args[0], Options(*args[4:])),
+    backward=lambda ctx, upstream: (_gradient(ctx, upstream), *[None] * 7),
+    setup_context=_setup_context,
+)
+_backward_op = define_op(
+    f"binary_cross_entropy_backward(Tensor upstream, {_ARGUMENTS}) -> Tensor",
+    lambda upstream, *args: _backward(upstream, args[:4], Options(*args[4:])),
+    fake=lambda upstream, input, *rest: torch.empty_like(input),
+    raises=False,
+)
+_apply = fusing.direct_apply(FusedBinaryCrossEntropy)
+
+
+def fused_binary_cross_entropy(route: int, operands: Operands, options: Options) -> Tensor:
+    loss: Tensor = (
+        _apply(*operands, options) if route == fusing.EAGER else _forward_op(*operands, *options)
+    )
+    return loss
