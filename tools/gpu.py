@@ -35,7 +35,7 @@ STAGES = {
     "losses-float32": f"{BENCH} losses --device cuda --only ' float32' --out results/gpu-float32",
     "losses-bfloat16": f"{BENCH} losses --device cuda --only bfloat16 --out results/gpu-bfloat16",
     "step": f"{BENCH} step --device cuda --out results/gpu-step && "
-    f"CUDA_LAUNCH_BLOCKING=1 {BENCH} step --device cuda --only 'with checks' --out results/blocking",
+    f"CUDA_LAUNCH_BLOCKING=1 {BENCH} step --device cuda --only 'with checks' --out results/sync",
     "guard": f"{BENCH}.guard --device cuda",
     "sweep": f"{BENCH} sweep --device cuda --out results/gpu-sweep",
 }

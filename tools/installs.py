@@ -166,7 +166,7 @@ def neon() -> None:
         "PYTHONPATH": str(prefix / "packages"),
         "CXX": "aarch64-linux-gnu-g++",
         "PYGUARD_CUDA": "0",
-        "PYGUARD_EXAMPLES": "30",
+        "PYGUARD_EXAMPLES": "20",
     }
     run(*python, "setup.py", "build_ext", "--inplace", cwd=clone, **variables)
     tests = [

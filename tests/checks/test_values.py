@@ -101,10 +101,13 @@ def test_check_finite_and_probability(backend, t):
 
 
 def survives(dtype):
+    # Torch rounds a double to 16 bits by way of float32 on x86 and CUDA, and directly on ARM.
+    # The verdict is the stricter one everywhere.
+    way = torch.float32 if dtype.itemsize == 2 else dtype
     if dtype.is_floating_point:
         return lambda v: (
             not math.isfinite(v)
-            or bool(torch.tensor(float(v), dtype=torch.float64).to(dtype).isfinite())
+            or bool(torch.tensor(float(v), dtype=torch.float64).to(way).to(dtype).isfinite())
         )
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return lambda v: low <= v <= high and v == int(v)
