@@ -130,6 +130,13 @@ def test_a_value_outside_zero_to_one(backend, value, function, name):
     )
 
 
+def test_more_tiles_than_a_grid_has_blocks(backend):
+    x, target = torch.randn(2, 2_200_001, dtype=torch.float64).sigmoid()
+    torch.testing.assert_close(
+        PLAIN[0](backend.put(x), backend.put(target)).cpu(), PLAIN[1](x, target)
+    )
+
+
 def test_a_target_is_judged_in_its_own_dtype(backend):
     for target in (
         torch.tensor([1 + 1e-12], dtype=torch.float64),

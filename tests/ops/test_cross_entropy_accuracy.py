@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
+from tests.conftest import Backend
 from tests.helpers import FLOATS, INTEGERS, bits_of, embedded
 from tests.ops.reference import assert_as_accurate, loss_and_gradient
 
@@ -119,6 +120,12 @@ def test_each_kernel_over_several_tiles(backend, layout, dtype, fancy):
     labels.view(-1)[::3] = -100
     options = {"weight": torch.rand(logits.shape[1]), "label_smoothing": 0.2, "reduction": "none"}
     compare(backend, logits, labels, **(options if fancy else {}))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 600_000), (2_300_000, 2), (36_000, 160)])
+def test_more_tiles_than_a_grid_has_blocks(gpu, shape):
+    logits = torch.randn(shape, dtype=torch.float64)
+    compare(Backend(gpu), logits, torch.randint(0, 2, logits[:, 0].shape), reduction="none")
 
 
 SMALL = [(40, 5), (9, 300), (3, 5000), (2, 21, 48), (2, 21, 7)]
