@@ -15,7 +15,7 @@ def examples_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
 def test_the_manuals_examples_run(page, tmp_path):
     done = run_script(tmp_path, "\n".join(examples_of(page)))
     assert done.returncode == 0, done.stderr

@@ -32,7 +32,7 @@ def safe_binary_cross_entropy(
     allow_nonfinite: bool = False,
 ) -> Tensor:
     """`F.binary_cross_entropy`, checked and fused. The target may be bool or an integer."""
-    reduction = fusing.reduction_name(OPS[False], reduction, size_average, reduce)
+    reduction = fusing.reduction_name(OPS[0], reduction, size_average, reduce)
     return _loss((input, target, weight, None), False, reduction, allow_nonfinite)
 
 
@@ -51,12 +51,12 @@ def safe_binary_cross_entropy_with_logits(
 
     A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`.
     """
-    reduction = fusing.reduction_name(OPS[True], reduction, size_average, reduce)
+    reduction = fusing.reduction_name(OPS[1], reduction, size_average, reduce)
     return _loss((input, target, weight, pos_weight), True, reduction, allow_nonfinite)
 
 
 def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite: bool) -> Tensor:
-    op = OPS[from_logits]
+    op = OPS[int(from_logits)]
     input, target, weight, pos_weight = operands
     fusing.require_tensors(op, input=input, target=target, weight=weight, pos_weight=pos_weight)
     if not input.is_floating_point():
@@ -99,7 +99,7 @@ def _broadcast(op: str, name: str, weight: Tensor | None, input: Tensor) -> Tens
 
 def _portable(operands: Operands, options: Options) -> Tensor:
     input, target, weight, pos_weight = operands
-    rules = RULES[options.from_logits]
+    rules = RULES[int(options.from_logits)]
     input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
     target, target_is_clean = verify(target, rules[1])
     is_bad = None if input_is_clean and target_is_clean else invalid_terms(input, target, options)

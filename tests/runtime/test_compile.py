@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch._dynamo
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -55,9 +56,21 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+def torch_specialises_on_soft_targets():
+    loss = torch.compile(F.cross_entropy, dynamic=True, backend="aot_eager")
+    try:
+        for shape in (5, 4), (7, 6):
+            loss(torch.rand(shape, requires_grad=True), torch.rand(shape))
+    except torch._dynamo.exc.RecompileError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("name", USES)
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_for_all_shapes(name):
+    if name == "soft cross_entropy" and torch_specialises_on_soft_targets():
+        pytest.skip("this torch recompiles its own op for each shape, as 2.10 does")
     compiled = torch.compile(USES[name], fullgraph=True, dynamic=True, backend="aot_eager")
     for shape in (5, 4), (7, 6):
         arguments = inputs(*shape)
