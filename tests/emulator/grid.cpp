@@ -135,8 +135,10 @@ void run_block() {
   shared_bytes = finished = 0;
   runnable.resize(blockDim.x);
   std::iota(runnable.begin(), runnable.end(), 0);
+  // In half the blocks the threads that ran last are favoured, so one warp gets far ahead.
+  const size_t choice = shuffler() % 2 ? kWarp / 4 : kMostThreads;
   while (!runnable.empty() && fault.empty()) {
-    std::swap(runnable[shuffler() % runnable.size()], runnable.back());
+    std::swap(runnable.rbegin()[shuffler() % std::min(choice, runnable.size())], runnable.back());
     threadIdx.x = runnable.back();
     runnable.pop_back();
     switch_to(fibers[threadIdx.x], scheduler);

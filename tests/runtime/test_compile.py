@@ -57,7 +57,7 @@ def _fresh_compiler():
 
 
 def torch_specialises_on_soft_targets():
-    loss = torch.compile(F.cross_entropy, dynamic=True, backend="aot_eager")
+    loss = torch.compile(lambda x, y: F.cross_entropy(x, y), dynamic=True, backend="aot_eager")
     try:
         for shape in (5, 4), (7, 6):
             loss(torch.rand(shape, requires_grad=True), torch.rand(shape))
