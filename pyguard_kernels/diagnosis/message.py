@@ -117,7 +117,7 @@ def found(rule: Rule, facts: Facts) -> Row:
         if len(kinds) == 1:
             lines[-1] += f", all {listed}"
         elif kinds and (rule.test == FINITE or (rule.test == WHOLE and not facts.fractional)):
-            lines.append(f"the bad values are {listed}")
+            lines += textwrap.wrap(f"the bad values are {listed}", _WIDTH - 12)
     return "found", "\n".join(lines)
 
 

@@ -86,7 +86,7 @@ def test_the_error_is_torchs_class_too_and_pickles():
 def test_a_bad_op_in_place_writes_nothing(device):
     t = torch.zeros(4, device=device)
     with pg.guard(), pytest.raises(pg.GuardError, match=r"^index_put_: "):
-        t[BAD.to(device)] = 1
+        t[BAD.to(device)] = torch.ones(len(BAD), device=device)
     assert not t.any()
 
 

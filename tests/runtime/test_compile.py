@@ -139,6 +139,7 @@ def test_a_traced_program_keeps_the_check(tracer, name):
     assert report_of(program, *inputs(5, 4, bad=True)).positions[0][0] == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["check_index", "check_probability", "cross_entropy", "embedding"])
 def test_jit_trace_keeps_the_check(name):
