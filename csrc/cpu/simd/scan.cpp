@@ -5,11 +5,15 @@
 namespace pg::cpu::PG_ISA {
 namespace {
 
+constexpr int kAheadBytes = 4096;  // the hardware's own prefetching stops at each page's end
+
 // ORs verdicts(bits) over the elements. Some are visited twice.
 template <class Bits, class Verdicts>
 PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdicts&& of_bits) {
   using V = Vector<Bits>;
   const int64_t stride = scan.values.layout.stride[0];
+  // For data that is in the caches already, prefetching only costs.
+  const bool is_beyond_cache = scan.count * sizeof(Bits) > (32 << 20);
   V rejected{};
   const auto verdicts = [&](const void* address) PG_LAMBDA { return V(of_bits(load<V>(address))); };
 
@@ -32,6 +36,10 @@ PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdi
           rejected |= verdicts(run) | verdicts(last);
           run += -uintptr_t(run) % kVectorBytes / sizeof(Bits) * sizeof(Bits);
           for (; last - run >= 3 * kVectorBytes; run += 4 * kVectorBytes) {
+            PG_UNROLL
+            for (int line = 0; line < 4 * kVectorBytes; line += 64) {
+              if (is_beyond_cache) prefetch(run, kAheadBytes + line);
+            }
             rejected |= (verdicts(run) | verdicts(run + kVectorBytes)) |
                         (verdicts(run + 2 * kVectorBytes) | verdicts(run + 3 * kVectorBytes));
           }
