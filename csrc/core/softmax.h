@@ -2,7 +2,7 @@
 // exp and log for it.
 //
 //   loss       = keep * w[t] * (max - x[t] + log_sum) + share * sum_c w[c] * (max - x[c] + log_sum)
-//   d loss/d x = p * (keep * w[t] + share * sum_c w[c]) - keep * w[t] * [c = t] - share * w[c]
+//   d loss/d x = keep * w[t] * (p - [c = t]) + share * (p * sum_c w[c] - w[c])
 //
 // where p = exp(x - max - log_sum), keep = 1 - smoothing and share = smoothing / classes. The max
 // and log_sum are never added together: at a logit offset of 1e4 that alone would cost four digits.
@@ -90,24 +90,22 @@ struct RunningSoftmax {
 template <class V, class Math>
 struct SoftmaxGradient {
   V max, log_sum;
-  V of_probability, of_label, of_class_weight;
+  V of_label, of_class_weight, total_weight;
 
   template <class Real>
   static PG_INLINE SoftmaxGradient of(V max, V log_sum, V upstream, V label_weight,
                                       Real total_weight, Smoothing<Real> smoothing) {
-    const V of_label = upstream * (smoothing.keep * label_weight);
-    const V of_class_weight = upstream * smoothing.share;
-    return {max, log_sum,
-            smoothing.share != 0 ? of_label + of_class_weight * total_weight : of_label, of_label,
-            of_class_weight};
+    return {max, log_sum, upstream * (smoothing.keep * label_weight), upstream * smoothing.share,
+            splat<V>(total_weight)};
   }
 
   // The 1 is subtracted here, in full precision: p = 0.999 would round to 1 in bfloat16.
   template <bool kSmooth, class Mask>
   PG_INLINE V at(V logit, Mask is_label, V class_weight) const {
     const V probability = Math::exp_nonpositive((logit - max) - log_sum);
-    const V gradient = probability * of_probability - (is_label ? of_label : V{});
-    if constexpr (kSmooth) return gradient - of_class_weight * class_weight;
+    const V gradient = of_label * (is_label ? probability - 1 : probability);
+    if constexpr (kSmooth)
+      return gradient + of_class_weight * (total_weight * probability - class_weight);
     return gradient;
   }
 };

@@ -57,10 +57,21 @@ def test_any_combination_of_options(
             x, target.to(x), reduction=reduction, **{k: w.to(x) for k, w in weights.items()}
         )
 
+    def exact(x):
+        if functions is PLAIN:
+            return torchs(x)
+        # Torch's own gradient is sigmoid(x) - t, which loses digits even in float64.
+        t, weight, pos_weight = (
+            torch.as_tensor(v).to(x)
+            for v in (target, weights.get("weight", 1), weights.get("pos_weight", 1))
+        )
+        terms = -weight * (pos_weight * t * F.logsigmoid(x) + (1 - t) * F.logsigmoid(-x))
+        return terms if reduction == "none" else getattr(terms, reduction)()
+
     assert_as_accurate(
         loss_and_gradient(ours, backend.put(x), upstream),
         loss_and_gradient(torchs, x, upstream),
-        loss_and_gradient(torchs, x.double(), upstream),
+        loss_and_gradient(exact, x.double(), upstream),
     )
 
 

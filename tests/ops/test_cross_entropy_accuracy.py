@@ -164,6 +164,17 @@ def test_the_true_class_gradient_of_a_confident_bfloat16_row(backend, shape):
     )
 
 
+@pytest.mark.parametrize("upstream", [0.7, 1.1, 1.3])
+def test_a_single_class_has_no_gradient_under_smoothing(backend, upstream):
+    labels = backend.put(torch.zeros(3, dtype=torch.int64))
+    _, gradient = loss_and_gradient(
+        lambda x: pg.safe_cross_entropy(x, labels, label_smoothing=0.1),
+        backend.put(torch.randn(3, 1)),
+        torch.tensor(upstream),
+    )
+    assert not gradient.any()
+
+
 def test_every_gradient_element_at_262144_classes(backend):
     logits, labels = torch.randn(2, 262_144), torch.tensor([0, 262_143])
     _, gradient = loss_and_gradient(
