@@ -33,13 +33,11 @@ def _escape(text: str | Path) -> str:
 class Build:
     """Objects and the steps that make them, linked in the order in which they were added."""
 
-    def __init__(
-        self, folder: Path, flags: Sequence[str] = (), compiler: str = "", csrc: Path = CSRC
-    ) -> None:
+    def __init__(self, folder: Path, flags: Sequence[str] = (), csrc: Path = CSRC) -> None:
         self.folder = folder.resolve()
         self._csrc = csrc
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._compiler = shlex.split(compiler or os.environ.get("CXX", "c++"))
+        self._compiler = shlex.split(os.environ.get("CXX", "c++"))
         self._flags = [*flags, *([] if sys.platform == "darwin" else ["-fopenmp"])]
         self._objects: list[str] = []
         self._steps = [

@@ -39,6 +39,10 @@ def new_venv(*requirements: str) -> Path:
     return venv / "bin"
 
 
+def new_conda_environment(prefix: Path, *arguments: str) -> None:
+    run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", *arguments)
+
+
 def new_clone() -> Path:
     folder = Path(tempfile.mkdtemp(dir=work))
     run("git", "clone", ROOT, folder)
@@ -107,33 +111,13 @@ def offline() -> None:
 
 def cuda_12() -> None:
     prefix = work / "cuda-12"
-    run(
-        "micromamba",
-        "create",
-        "-y",
-        "-p",
-        prefix,
-        "-c",
-        "conda-forge",
-        "cuda-nvcc-impl=12",
-        "cuda-cudart-static=12",
-    )
+    new_conda_environment(prefix, "cuda-nvcc-impl=12", "cuda-cudart-static=12")
     install_and_demo(new_clone(), "nvcc 12", CUDA_HOME=str(prefix), TORCH_CUDA_ARCH_LIST="7.0 9.0")
 
 
 def neon() -> None:
     prefix, clone = work / "aarch64", new_clone()
-    run(
-        "micromamba",
-        "create",
-        "-y",
-        "-p",
-        prefix,
-        "-c",
-        "conda-forge",
-        "--platform=linux-aarch64",
-        "python=3.11",
-    )
+    new_conda_environment(prefix, "--platform=linux-aarch64", "python=3.11")
     platforms = [
         f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_17", "2014")
     ]
