@@ -1,7 +1,6 @@
 """One call of a guarded op: what a rule uses to check its arguments and to run it."""
 
 import enum
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Facts, Role, Rule, RuleFields, Where
 from pyguard_kernels.diagnosis.report import GuardError, Report
 from pyguard_kernels.guarding.errors import also
+from pyguard_kernels.ops.stand_ins import clamped, zeroed_outside
 from pyguard_kernels.runtime import backend, pending
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
@@ -117,19 +117,8 @@ class Call:
         """`t` if every value is in `[0, high]`, and otherwise its stand-in."""
         if t.is_complex() or self.accepts(t, (RANGE, 0, high, None, self.op, name, role, "")):
             return t
-        return t.where((t >= 0) & (t <= high) if math.isfinite(high) else t >= 0, 0)
+        return zeroed_outside(t, high)
 
     def as_torch_would(self, error: GuardError, t: Tensor) -> GuardError:
         is_ours = error.report is not None and error.report.op == self.op
         return also(self._kernel.cpu_error if t.is_cpu and is_ours else GuardError, error)
-
-
-def unexpanded(t: Tensor) -> Tensor:
-    """`t` with each broadcast dimension cut to size 1."""
-    return t[tuple(slice(None) if stride else slice(1) for stride in t.stride())]
-
-
-def clamped(t: Tensor, low: int, high: int) -> Tensor:
-    """An expanded index stays so: a dense copy may be huge, and torch picks its kernel by it."""
-    limits = torch.iinfo(t.dtype)
-    return unexpanded(t).clamp(max(low, limits.min), min(high, limits.max)).expand_as(t)

@@ -3,6 +3,7 @@
 import torch
 
 from pyguard_kernels.diagnosis.report import GuardError
+from pyguard_kernels.runtime import torch_private
 
 
 class IndexGuardError(GuardError, IndexError):
@@ -57,7 +58,7 @@ def require_live_context() -> None:
     cuda = torch.cuda
     if not cuda.is_initialized():
         return
-    if not torch._C._cuda_hasPrimaryContext(cuda.current_device()):  # type: ignore[attr-defined]
+    if not torch_private.has_cuda_context(cuda.current_device()):
         return
     try:
         if not cuda.is_current_stream_capturing():

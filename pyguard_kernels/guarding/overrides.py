@@ -12,21 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
-from torch.autograd.graph import _engine_run_backward
 
 from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.guarding.call import Call, Kernel, Options, Pending
 from pyguard_kernels.guarding.errors import raise_if_context_is_dead
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.guarding.table import TABLE, Guarded
-from pyguard_kernels.runtime import backend, kinds, pending
+from pyguard_kernels.runtime import backend, kinds, pending, torch_private
 
 options: Options | None = None  # None while the guard is off
 
 _COMPOSITE = "CompositeImplicitAutograd"
-_ENGINE = _engine_run_backward.__code__
-_graph_task = torch._C._current_graph_task_id
 
 
 class _Thread(threading.local):
@@ -51,16 +47,15 @@ def install() -> torch.library.Library:
 
 def keys_of(name: str) -> list[str]:
     """Any key but its own would break a composite op's autograd, or `torch.func`."""
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _COMPOSITE):
+    if torch_private.has_own_kernel(f"aten::{name}", _COMPOSITE):
         return [_COMPOSITE]
     devices = ["CPU", "CUDA"] if torch.backends.cuda.is_built() else ["CPU"]
-    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    return [key for key in devices if has_kernel(f"aten::{name}", key)]
+    return [key for key in devices if torch_private.has_any_kernel(f"aten::{name}", key)]
 
 
 def _kernel(row: Guarded, name: str, key: str) -> Kernel:
     packet, _, overload = name.partition(".")
-    schema = torch._C._get_schema(f"aten::{packet}", overload)
+    schema = torch_private.schema_of(f"aten::{packet}", overload)
     original: Any = torch.library.get_kernel(f"aten::{name}", "CPU" if key == _COMPOSITE else key)
     writes = schema.is_mutable and row.pending is Pending.GOES_ON
     return Kernel(
@@ -80,7 +75,7 @@ def _override(row: Guarded, kernel: Kernel, is_composite: bool) -> Callable[...,
         in_force = options
         if in_force is None or _thread.in_guarded_op or not can_check(args):
             return original(keys, *args, **kwargs)
-        in_derivative = _graph_task() >= 0 and _called_by_autograd()
+        in_derivative = torch_private.current_graph_task() >= 0 and _called_by_autograd()
         if pending.ledger.is_idle() if in_derivative else row.only_in_derivative:
             return original(keys, *args, **kwargs)
         _thread.in_guarded_op = row.covers_inner_ops
@@ -95,10 +90,8 @@ def _override(row: Guarded, kernel: Kernel, is_composite: bool) -> Callable[...,
         finally:
             _thread.in_guarded_op = False
 
-    # A graph break can leave Dynamo watching for Python frames when torch calls the op. This is
-    # `torch.compiler.disable` without the cost of its wrapper.
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(override.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    # A graph break can leave Dynamo watching for Python frames when torch calls the op.
+    torch_private.never_compile(override.__code__)
     return override
 
 
@@ -108,7 +101,7 @@ def _is_not_traced(args: tuple[Any, ...]) -> bool:
 
 def _are_all_readable(args: tuple[Any, ...]) -> bool:
     """A composite op sits above modes and wrappers. With those, its inner ops do the checking."""
-    if torch._C._len_torch_dispatch_stack():
+    if torch_private.dispatch_mode_count():
         return False
     for t in args:  # noqa: SIM110 (a generator would double the cost)
         if isinstance(t, torch.Tensor) and not is_readable(t):
@@ -119,4 +112,4 @@ def _are_all_readable(args: tuple[Any, ...]) -> bool:
 def _called_by_autograd() -> bool:
     """Whether a derivative formula called the op, and not a hook or a custom Function."""
     caller = sys._getframe(1).f_back
-    return caller is None or caller.f_code is _ENGINE
+    return caller is None or caller.f_code is torch_private.ENGINE_CODE

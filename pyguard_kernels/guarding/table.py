@@ -52,6 +52,7 @@ TABLE = (
            class_losses.nll_kernel, written_as="nll_loss", cpu_error=IndexError),
     Guarded("binary_cross_entropy binary_cross_entropy.out",
             other_losses.binary_cross_entropy, "input and target: `[0, 1]`"),
+    _backward("binary_cross_entropy_backward", other_losses.binary_cross_entropy_backward),
     Guarded("binary_cross_entropy_with_logits binary_cross_entropy_with_logits.out",
             other_losses.binary_cross_entropy_with_logits, "target: `[0, 1]`, or a warning"),
     Guarded("multi_margin_loss multi_margin_loss.out", other_losses.multi_margin,

@@ -11,10 +11,9 @@ from pyguard_kernels.ops.binary_cross_entropy_kernels import (
     Operands,
     Options,
     fused_binary_cross_entropy,
-    invalid_terms,
     torch_loss,
 )
-from pyguard_kernels.ops.labels import poisoned
+from pyguard_kernels.ops.stand_ins import poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce, verify
 from pyguard_kernels.runtime.failures import as_error
@@ -102,8 +101,9 @@ def _portable(operands: Operands, options: Options) -> Tensor:
     rules = RULES[int(options.from_logits)]
     input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
     target, target_is_clean = verify(target, rules[1])
-    is_bad = None if input_is_clean and target_is_clean else invalid_terms(input, target, options)
-    loss = torch_loss((input, target, weight, pos_weight), options, is_bad).to(options.dtype)
+    is_clean = input_is_clean and target_is_clean
+    loss, is_bad = torch_loss((input, target, weight, pos_weight), options, is_clean)
+    loss = loss.to(options.dtype)
     if not options.allow_nonfinite and input.numel():
         if options.from_logits:
             enforce(input.detach(), rules[4])

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, RuleFields
-from pyguard_kernels.ops import fusing
-from pyguard_kernels.runtime import backend
+from pyguard_kernels.ops import fusing, stand_ins
+from pyguard_kernels.runtime import backend, torch_private
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle
 
@@ -38,27 +38,25 @@ OPS = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 RULES = tuple(_rules_of(op) for op in OPS)
 
 
-def invalid_terms(input: Tensor, target: Tensor, options: Options) -> Tensor:
-    target = target if target.is_floating_point() else target.float()
-    is_valid = (target >= 0) & (target <= 1)
-    return ~(is_valid if options.from_logits else is_valid & (input >= 0) & (input <= 1))
-
-
-def torch_loss(operands: Operands, options: Options, is_bad: Tensor | None) -> Tensor:
-    """Torch's own in the kernels' precision. Terms that are `is_bad` get stand-in values."""
+def torch_loss(
+    operands: Operands, options: Options, is_clean: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Torch's own in the kernels' precision, and where it needed stand-ins, unless `is_clean`."""
     is_double = any(t is not None and t.dtype == torch.float64 for t in operands)
     real = torch.float64 if is_double else torch.float32
     input, target = operands[0].to(real), operands[1].to(real)
     weight, pos_weight = (t if t is None else t.to(real) for t in operands[2:])
-    if is_bad is not None:
-        input, target = input.masked_fill(is_bad, 0.5), target.masked_fill(is_bad, 0.5)
+    is_bad = None
+    if not is_clean:
+        input, target, is_bad = stand_ins.ignoring_bad_terms(input, target, options.from_logits)
     reduction = fusing.REDUCTIONS[options.reduction]
     if options.from_logits:
-        return F.binary_cross_entropy_with_logits(
+        loss = F.binary_cross_entropy_with_logits(
             input, target, weight, reduction=reduction, pos_weight=pos_weight
         )
-    with torch._C._DisableAutocast():  # CUDA's refuses this op, even in float32
-        return F.binary_cross_entropy(input, target, weight, reduction=reduction)
+        return loss, is_bad
+    with torch_private.no_autocast():  # CUDA's refuses this op, even in float32
+        return F.binary_cross_entropy(input, target, weight, reduction=reduction), is_bad
 
 
 def _allocate(input: Tensor, options: Options) -> Tensor:
@@ -84,9 +82,8 @@ def _backward(upstream: Tensor, operands: Any, options: Options) -> Tensor:
 def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
     operands, options = ctx.saved_tensors, ctx.options
     if fusing.needs_torch_backward(upstream):
-        is_bad = invalid_terms(operands[0], operands[1], options)
         return fusing.torch_gradient(
-            lambda x: torch_loss((x, operands[1], operands[2], operands[3]), options, is_bad),
+            lambda x: torch_loss((x, operands[1], operands[2], operands[3]), options, False)[0],
             operands[0],
             upstream,
         )

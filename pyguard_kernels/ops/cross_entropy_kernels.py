@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, RuleFields
 from pyguard_kernels.ops import fusing
-from pyguard_kernels.ops.labels import class_count, ignoring_bad_labels, label_rule
+from pyguard_kernels.ops.labels import class_count, label_rule
+from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
 from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from pyguard_kernels.runtime import backend, kinds
+from pyguard_kernels.runtime import backend, kinds, torch_private
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order of csrc/core/loss.h
 UNREDUCED = 0
@@ -18,7 +17,7 @@ EAGER, REGISTERED, PORTABLE = range(3)
 
 def reduction_name(op: str, reduction: str, size_average: bool | None, reduce: bool | None) -> str:
     if size_average is not None or reduce is not None:
-        return str(torch.nn._reduction.legacy_get_string(size_average, reduce))
+        return str(torch_private.legacy_reduction(size_average, reduce))
     if reduction not in REDUCTIONS:
         raise ValueError(f"{op}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
     return reduction
@@ -39,7 +38,7 @@ def route(input: Tensor, *others: Tensor | None) -> int:
 
     The kernels differentiate with respect to `input` alone, and only in reverse mode.
     """
-    if input.numel() == 0 or forward_ad._current_level >= 0:
+    if input.numel() == 0 or torch_private.is_in_forward_ad():
         return PORTABLE
     eager = not is_dynamo_compiling() and backend.native.is_plain(input)
     for t in others:
@@ -49,7 +48,7 @@ def route(input: Tensor, *others: Tensor | None) -> int:
             eager = eager and backend.native.is_plain(t)
     if eager:
         return EAGER
-    if torch._C._are_functorch_transforms_active() or kinds.is_dtensor(input):
+    if torch_private.are_transforms_active() or kinds.is_dtensor(input):
         return PORTABLE
     return REGISTERED if kinds.has_kernels(input.device.type) else PORTABLE
 
@@ -88,8 +87,8 @@ def needs_torch_backward(upstream: Tensor) -> bool:
     """Whether the gradient is to be differentiated again, or is batched by `vmap`."""
     return (
         torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        or torch_private.are_transforms_active()
+        or torch_private.is_batched_by_autograd(upstream)
     )
 
 

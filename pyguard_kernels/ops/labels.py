@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
 from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
+from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import as_error
@@ -74,16 +75,3 @@ def with_checked_labels(
         return compute(target.long())
     labels, is_bad = ignoring_bad_labels(target, classes, ignore_index)
     return poisoned(compute(labels), is_bad, reduction)
-
-
-def ignoring_bad_labels(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """int64 labels that torch's kernels can take, and where they had to be changed."""
-    labels = target.long()
-    is_bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
-    return labels.masked_fill(is_bad, ignore_index), is_bad
-
-
-def poisoned(loss: Tensor, is_bad: Tensor, reduction: str) -> Tensor:
-    """`loss` as NaN where `is_bad`, with its gradient untouched."""
-    is_bad = is_bad.reshape(loss.shape) if reduction == "none" else is_bad.any()
-    return loss + torch.zeros_like(loss).masked_fill(is_bad, torch.nan)

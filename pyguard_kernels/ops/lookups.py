@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
+from pyguard_kernels.ops import stand_ins
 from pyguard_kernels.runtime import arguments, backend, kinds
 from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
 from pyguard_kernels.runtime.dispatch import verify
@@ -39,7 +40,7 @@ def safe_embedding(
     if ids.dtype not in (torch.int64, torch.int32):
         ids = ids.long()
     if not is_clean:
-        ids = ids.clamp(0, rows - 1)
+        ids = stand_ins.clamped(ids, 0, rows - 1)
         if must_wait and not kinds.is_tracing() and not backend.native.is_capturing():
             max_norm = None  # the failure is known, and held for other ranks
     return torch.nn.functional.embedding(
@@ -84,7 +85,7 @@ def safe_one_hot(
     result: Tensor = labels.new_zeros(shape, dtype=dtype)
     if is_clean and ignore_index is None:
         return result.scatter_(dim, labels, 1)
-    places = labels.clamp(0, num_classes - 1)
+    places = stand_ins.clamped(labels, 0, num_classes - 1)
     is_class = places == labels
     if ignore_index is not None:
         is_class &= labels != ignore_index

@@ -6,7 +6,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule, RuleFields
-from pyguard_kernels.runtime import backend, kinds
+from pyguard_kernels.runtime import backend, kinds, torch_private
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import Result, settle
 
@@ -66,7 +66,7 @@ def survey(t: Any, ignore_index: int | None = None) -> Facts | None:
 def _scan(t: Any, rule: RuleFields) -> Result | None:
     native = backend.native
     if isinstance(t, torch.Tensor) and not native.is_plain(t):
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             t = kinds.beneath_transforms(t)
             if t.is_neg():
                 t = t.resolve_neg()

@@ -5,9 +5,8 @@ import warnings
 from typing import Any
 
 import torch
-from torch._C import _functorch
 
-from pyguard_kernels.runtime import backend
+from pyguard_kernels.runtime import backend, torch_private
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (
@@ -52,12 +51,10 @@ def require_tensor(value: Any, op: str, name: str, arrays: bool = False) -> None
 
 def is_tracing() -> bool:
     """Whether ops are being recorded, so that a direct native call would be left out."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
-        return True
-    proxy = torch._C._TorchDispatchModeKey.PROXY
     return (
-        torch._C._get_dispatch_mode(proxy) is not None
-        or torch._ops._get_dispatch_mode_pre_dispatch(proxy) is not None
+        torch.compiler.is_dynamo_compiling()
+        or torch_private.is_jit_tracing()
+        or torch_private.is_proxy_tracing()
     )
 
 
@@ -92,16 +89,14 @@ def is_wrapper(t: torch.Tensor) -> bool:
 def beneath_transforms(t: torch.Tensor) -> torch.Tensor:
     """The data under `torch.func`'s wrappers, with `vmap`'s dimensions first."""
     batch_dims = []
-    while _functorch.is_functorch_wrapped_tensor(t):
-        if _functorch.is_batchedtensor(t):
-            batch_dims.append(_functorch.maybe_get_bdim(t))
-        elif torch._is_functional_tensor(t):
-            torch._sync(t)  # type: ignore[attr-defined]
-        t = _functorch.get_unwrapped(t)
+    while unwrapped := torch_private.unwrap_transform(t):
+        t, batch_dim = unwrapped
+        if batch_dim is not None:
+            batch_dims.append(batch_dim)
     if batch_dims:
         remaining = list(range(t.dim()))
         leading = [remaining.pop(dim) for dim in reversed(batch_dims)]
-        with torch._C._DisableFuncTorch():
+        with torch_private.no_transforms():
             t = t.permute(leading + remaining)
     return t
 
@@ -112,7 +107,7 @@ def readable_copy(t: Any) -> Any:
         return t.astype(t.dtype.newbyteorder("="), order="C")
     if t.device.type == "cuda" and torch.version.hip is None:
         warn_unserved("this build has no CUDA kernels")
-    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+    with torch_private.no_transforms(), torch_private.no_torch_function():
         return torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t.detach())
 
 

@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+
+from pyguard_kernels.runtime import torch_private
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -17,8 +18,7 @@ class StepGate:
     def __init__(self, sync_point: Callable[[], None]) -> None:
         self._sync_point = sync_point
         self._hook: RemovableHandle | None = None
-        # Unlike torch.compiler.disable, this does not import the compiler until it is called.
-        self._untraced_hook = _disable_dynamo(lambda *args: self._before_step(*args))
+        self._untraced_hook = torch_private.untraced(lambda *args: self._before_step(*args))
         self._patches: dict[str, tuple[Any, Any]] = {}  # GradScaler's method, and ours around it
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
 
@@ -43,7 +43,7 @@ class StepGate:
     def forget_skipped_step(self) -> None:
         """A scaler that believes it has unscaled would apply the next gradients still scaled."""
         for scaler in list(self._scalers):
-            if scaler.is_enabled() and scaler._per_optimizer_states:
+            if scaler.is_enabled() and torch_private.is_mid_step(scaler):
                 scaler.update(scaler.get_scale())
 
     def _patch(self, name: str, flushes: bool) -> None:

@@ -16,6 +16,7 @@ from torch.nn import Module
 from pyguard_kernels.diagnosis.evidence import Facts, Rule, Where
 from pyguard_kernels.diagnosis.origins import explain_arriving_gradient, explain_gradient
 from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.site import module_path
@@ -76,7 +77,7 @@ def watch_gradients(
 
     def owner_of(node: Any) -> Module | None:
         # A node from before the pass gets index -1, and so the last owner, which is None too.
-        return owners[bisect_right(starts, node._sequence_nr()) - 1]
+        return owners[bisect_right(starts, torch_private.number_of_node(node)) - 1]
 
     backward = _Backward(forward, is_watched)
     seen, unvisited = set(), []

@@ -16,7 +16,7 @@ from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Facts, Rule, RuleF
 from pyguard_kernels.diagnosis.origins import Held, Sighting, explain_output
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
-from pyguard_kernels.runtime import kinds, pending
+from pyguard_kernels.runtime import kinds, pending, torch_private
 from pyguard_kernels.runtime.dispatch import enforce, examine
 from pyguard_kernels.runtime.failures import Explained
 from pyguard_kernels.runtime.site import module_path
@@ -30,8 +30,7 @@ _minus_infs: weakref.WeakKeyDictionary[Module, Counter[str]] = weakref.WeakKeyDi
 # These only select, forward and backward, so they cannot make a NaN and need no pass of their own.
 SELECTING = (torch.nn.ReLU, torch.nn.ReLU6)
 # Without this, a subclass such as MONAI's runs Python for every attribute that is read.
-_as_plain_tensors = torch._C.DisableTorchFunction
-_next_node_number = torch._C._autograd._get_sequence_nr
+_as_plain_tensors = torch_private.no_torch_function
 
 
 def floats_in(value: Any, name: str, found: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
@@ -116,7 +115,8 @@ def held_by(module: Module, inputs: list[tuple[str, Facts]]) -> Held:
     parameters = bad(module.named_parameters(), IS_FINITE)
     buffers = bad(module.named_buffers(), _IS_FINITE_OR_MASKED)
     updates_buffers = module.training and getattr(module, "track_running_stats", False)
-    return Held(inputs, parameters, buffers, updates_buffers, has_children=bool(module._modules))
+    has_children = next(module.children(), None) is not None
+    return Held(inputs, parameters, buffers, updates_buffers, has_children)
 
 
 class Forward(Pass):
@@ -157,14 +157,14 @@ class Forward(Pass):
         return _bad(self._inputs[id(module)])
 
     def _hand_to(self, module: Module | None) -> None:
-        self.starts.append(_next_node_number())
+        self.starts.append(torch_private.next_node_number())
         self.owners.append(module)
 
     def _look(
         self, t: Tensor, module: Module, name: str, inputs: list[tuple[str, _Look]] | None
     ) -> _Look:
         """Most tensors are one module's output and the next one's input, and are read once."""
-        version = -1 if t.is_inference() else t._version
+        version = -1 if t.is_inference() else torch_private.version_of(t)
         if known := self._looks.get(id(t)):
             tensor, seen_version, look = known
             # An inference tensor has no version, so an op in place would go unnoticed.

@@ -1,6 +1,6 @@
 """`watch()`, and how it comes to see each call of a module.
 
-It wraps `Module._call_impl` and puts no hook on the model. Hooks would be copied with the model,
+It wraps the call of `Module` and puts no hook on the model. Hooks would be copied with the model,
 and would turn off the fast path of `nn.TransformerEncoderLayer`, which changes its output.
 """
 
@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from pyguard_kernels.guarding.compiled import run_eagerly
 from pyguard_kernels.guarding.patching import replaced, shared
+from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.deferral import deferred
 from pyguard_kernels.watching.backward import watch_gradients
 from pyguard_kernels.watching.forward import Forward
@@ -29,7 +30,7 @@ class _Watch:
         """The model to name `module` in, if it is watched."""
         if id(module) in self.parts:
             return self.model
-        is_replica = "_is_replica" in vars(module) and any(  # DataParallel's, on its own thread
+        is_replica = torch_private.is_replica(module) and any(  # it runs on its own thread
             type(part) is type(module) for part in self.parts.values()
         )
         return module if self.model is None or is_replica else None
@@ -73,7 +74,7 @@ def _watching(opened: _Watch, keep_compiled: bool) -> Iterator[None]:
 
 @shared
 def _seeing_calls() -> Iterator[None]:
-    call = Module._call_impl
+    call = getattr(Module, torch_private.MODULE_CALL)
 
     def watched_call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -93,5 +94,5 @@ def _seeing_calls() -> Iterator[None]:
         watch_gradients(forward, module, output, lambda: opened in _watches)
         return output
 
-    with replaced(Module, "_call_impl", watched_call):
+    with replaced(Module, torch_private.MODULE_CALL, watched_call):
         yield

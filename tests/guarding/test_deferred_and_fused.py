@@ -10,7 +10,7 @@ from torch import nn
 
 import pyguard_kernels as pg
 from pyguard_kernels.guarding import suspicions
-from pyguard_kernels.guarding.call import clamped
+from pyguard_kernels.ops.stand_ins import clamped
 
 GOOD, BAD = torch.tensor([0, 3, 1]), torch.tensor([0, 4, 1])
 
@@ -44,6 +44,16 @@ def test_a_pending_loss_is_nan_with_the_gradient_of_the_rest(emulator, past_the_
         loss.backward()
     assert loss.isnan()
     torch.testing.assert_close(logits.grad, expected)
+
+
+@pytest.mark.parametrize("bad", [(1.5, 1.0), (0.3, 2.0), (torch.nan, 0.0), (0.3, torch.nan)])
+@pytest.mark.parametrize("loss_of", [F.binary_cross_entropy, pg.safe_binary_cross_entropy])
+def test_a_pending_binary_loss_gives_a_bad_term_no_gradient(emulator, loss_of, bad):
+    p, target = torch.tensor([0.25, bad[0]], requires_grad=True), torch.tensor([1.0, bad[1]])
+    with pytest.raises(pg.GuardError), pg.guard(deferred=True):
+        loss = loss_of(p, target, reduction="none")
+        loss.sum().backward()
+    assert loss.isnan().tolist() == [False, True] and p.grad.tolist() == [-4, 0]
 
 
 def test_an_op_in_place_waits_for_its_verdict(emulator):

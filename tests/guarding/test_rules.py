@@ -98,6 +98,7 @@ def test_every_op_in_the_table_is_sampled_or_tested_elsewhere():
     assert unsampled == {
         "binary_cross_entropy_with_logits",  # it only warns
         *("embedding_dense_backward", "masked_scatter_backward", "multi_margin_loss_backward"),
+        "binary_cross_entropy_backward",
         *("_cudnn_ctc_loss", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),  # CUDA only
     }
     assert all(keys_of(name) for name in OVERLOADS)

@@ -17,11 +17,10 @@ from pyguard_kernels.ops.fusing import REDUCTIONS
 from pyguard_kernels.ops.labels import (
     class_count,
     fitted_labels,
-    ignoring_bad_labels,
     label_rule,
-    poisoned,
     require_class_weights,
 )
+from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime import pending
 from pyguard_kernels.runtime.casts import refuse_dtype
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis import structure
-from pyguard_kernels.diagnosis.evidence import WHOLE, RuleFields
+from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, RuleFields
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call
 from pyguard_kernels.guarding.rules.class_losses import MEAN
 from pyguard_kernels.ops.fusing import REDUCTIONS, UNREDUCED
-from pyguard_kernels.ops.labels import poisoned
+from pyguard_kernels.ops.stand_ins import clamped, ignoring_bad_terms, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 
 Lengths = Sequence[int] | Tensor
@@ -35,13 +35,20 @@ def binary_cross_entropy(
     if p.dtype != target.dtype or not p.is_floating_point():
         call.if_refused(lambda: _diagnose_binary(call.op, p, target))
         return call.run(p, target, weight, reduction, **options)
-    valid_p = call.within(p, 1, "input", "probability")
-    valid_target = call.within(target, 1, "target", "target")
-    loss = call.run(valid_p, valid_target, weight, reduction, **options)
-    if valid_p is p and valid_target is target:
-        return loss
-    is_bad = (valid_p != p) | (valid_target != target).reshape(p.shape)
+    is_p_valid = call.accepts(p, (RANGE, 0, 1, None, call.op, "input", "probability", ""))
+    is_target_valid = call.accepts(target, (RANGE, 0, 1, None, call.op, "target", "target", ""))
+    if is_p_valid and is_target_valid:
+        return call.run(p, target, weight, reduction, **options)
+    p, target, is_bad = ignoring_bad_terms(p, target.reshape(p.shape))
+    loss = call.run(p, target, weight, reduction, **options)
     return _poisoned(loss, is_bad, REDUCTIONS[reduction], options)
+
+
+def binary_cross_entropy_backward(
+    call: Call, gradient: Tensor, p: Tensor, target: Tensor, *rest: Any
+) -> Any:
+    p, target, _ = ignoring_bad_terms(p, target.reshape(p.shape))
+    return call.run(gradient, p, target, *rest)
 
 
 def binary_cross_entropy_with_logits(
@@ -113,7 +120,7 @@ def ctc(
     if used is not None:
         fields: RuleFields = WHOLE, 0, classes - 1, None, call.op, "targets", "label", ""
         if not call.accepts_worded(used, fields, structure.ctc_explainer(blank)):
-            labels, is_bad = targets.clamp(0, classes - 1), (used < 0) | (used >= classes)
+            labels, is_bad = clamped(targets, 0, classes - 1), (used < 0) | (used >= classes)
     loss = call.run(log_probs, labels, input_lengths, target_lengths, blank, *rest, **options)
     if is_bad is None or isinstance(loss, tuple):
         return loss

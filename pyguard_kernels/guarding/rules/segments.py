@@ -11,7 +11,9 @@ from torch import Tensor
 from pyguard_kernels.diagnosis import structure
 from pyguard_kernels.diagnosis.evidence import Facts, Position, Rule, Where
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.guarding.call import INDEX_DTYPES, Call, unexpanded
+from pyguard_kernels.guarding.call import INDEX_DTYPES, Call
+from pyguard_kernels.ops.stand_ins import unexpanded
+from pyguard_kernels.runtime import torch_private
 
 _TMA_BYTES = 16
 
@@ -44,7 +46,7 @@ def masked_scatter_backward(
 
 def _broadcast(first: torch.Size, second: torch.Size) -> torch.Size | None:
     try:
-        shape: torch.Size = torch._C._infer_size(first, second)
+        shape: torch.Size = torch_private.broadcast_sizes(first, second)
     except RuntimeError:
         return None
     return shape

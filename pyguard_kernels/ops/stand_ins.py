@@ -1,0 +1,56 @@
+"""Valid values that take the place of bad ones while a verdict is pending.
+
+With them torch's kernel cannot assert. A bad term then has no gradient and a NaN loss, as in the
+fused kernels. The `safe_*` functions and the guard both get theirs here.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def unexpanded(t: Tensor) -> Tensor:
+    """`t` with each broadcast dimension cut to size 1."""
+    return t[tuple(slice(None) if stride else slice(1) for stride in t.stride())]
+
+
+def clamped(ids: Tensor, low: int, high: int) -> Tensor:
+    """An expanded index stays so: a dense copy may be huge, and torch picks its kernel by it."""
+    limits = torch.iinfo(ids.dtype)
+    low, high = max(low, limits.min), min(high, limits.max)
+    if torch.compiler.is_compiling() or ids.is_contiguous():
+        return ids.clamp(low, high)
+    return unexpanded(ids).clamp(low, high).expand_as(ids)
+
+
+def zeroed_outside(t: Tensor, high: float) -> Tensor:
+    """`t` with 0 for whatever is not in `[0, high]`."""
+    return t.where((t >= 0) & (t <= high) if math.isfinite(high) else t >= 0, 0)
+
+
+def ignoring_bad_labels(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """int64 labels that torch's kernels can take, and where they had to be changed."""
+    labels = target.long()
+    is_bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+    return labels.masked_fill(is_bad, ignore_index), is_bad
+
+
+def ignoring_bad_terms(
+    input: Tensor, target: Tensor, from_logits: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A binary cross entropy's float input and target, and where they had to be changed.
+
+    Both operands of a bad term are replaced, by a prediction that equals its target.
+    """
+    is_valid = (target >= 0) & (target <= 1)
+    if not from_logits:
+        is_valid = is_valid & (input >= 0) & (input <= 1)
+    even_odds = 0.0 if from_logits else 0.5
+    return input.where(is_valid, even_odds), target.where(is_valid, 0.5), ~is_valid
+
+
+def poisoned(loss: Tensor, is_bad: Tensor, reduction: str) -> Tensor:
+    """`loss` as NaN where `is_bad`, with its gradient untouched."""
+    is_bad = is_bad.reshape(loss.shape) if reduction == "none" else is_bad.any()
+    return loss + torch.zeros_like(loss).masked_fill(is_bad, torch.nan)

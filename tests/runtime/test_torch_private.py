@@ -1,0 +1,313 @@
+"""Each private name of torch still does what the package needs, and is spelled in one module."""
+
+import ast
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from pyguard_kernels.runtime import torch_private as private
+from tests.helpers import ROOT
+
+MODULE = Path(private.__file__)
+SOURCES = sorted(MODULE.parent.parent.rglob("*.py"))
+PYTHONS_OWN = {"_getframe", "_replace", "_asdict", "_fields", "_make", "_native"}
+NOT_MOVED_YET = {"site.py", "compiled.py", "embeddings.py"}
+# These take an attribute's name as a string.
+BY_NAME = {"getattr", "setattr", "hasattr", "delattr", "replaced", "attrgetter", "methodcaller"}
+
+
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name) is not None
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if ast.unparse(node.value) == "self":
+                yield node.attr
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def names_used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            if not ast.unparse(node.value).endswith("aten"):  # an op is public by its schema
+                yield node.attr
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                yield from f"{getattr(node, 'module', '')}.{alias.name}".split(".")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in BY_NAME:
+            yield from (arg.value for arg in node.args if isinstance(arg, ast.Constant))
+        elif isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant):
+            yield node.left.value  # "name" in vars(x)
+
+
+def foreign_names(source):
+    """The private names that a module uses and does not define."""
+    tree = ast.parse(source)
+    return {*filter(is_private, names_used(tree))} - {*names_defined(tree)} - PYTHONS_OWN
+
+
+def test_no_other_module_spells_a_private_name():
+    others = [path for path in SOURCES if path != MODULE and path.name not in NOT_MOVED_YET]
+    found = {str(path): names for path in others if (names := foreign_names(path.read_text()))}
+    assert not found, f"move these to {MODULE.name}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch._C.DisableTorchFunction",
+        "from torch._dynamo import config",
+        "from torch.autograd.graph import _engine_run_backward",
+        "import torch._inductor.config",
+        "t._version",
+        "module._call_impl = other",
+        "getattr(model, '_orig_mod', model)",
+        "'_is_replica' in vars(module)",
+    ],
+)
+def test_the_search_finds_each_spelling(source):
+    assert foreign_names(source)
+
+
+def test_what_the_extension_looks_up_is_here_too():
+    binding = "".join(path.read_text() for path in (ROOT / "csrc" / "python").glob("*.cpp"))
+    looked_up = {name for name in re.findall(r'"(_[a-z]\w+)"', binding) if name in vars(torch._C)}
+    assert looked_up <= {getattr(value, "__name__", "") for value in vars(private).values()}
+
+
+def test_every_name_has_a_test():
+    body = ast.parse(MODULE.read_text()).body
+    names = [node.name for node in body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    names += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
+    names += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
+    assert [n for n in names if not is_private(n) and f"test_{n.lower()}" not in globals()] == []
+
+
+def answer_inside(run, question):
+    """What `question()` gives inside a function that `run(function, x)` calls."""
+    answers = []
+    run(lambda x: answers.append(question()) or x.sum(), torch.ones(2))
+    return answers[0]
+
+
+def in_backward(function, x):
+    x.requires_grad_().register_hook(lambda gradient: function(gradient).expand(2))
+    x.sum().backward()
+
+
+def test_dispatch_mode_count():
+    with FlopCounterMode(display=False):
+        assert private.dispatch_mode_count() == 1
+    assert private.dispatch_mode_count() == 0
+
+
+def test_is_function_mode_active():
+    with torch.device("cpu"):
+        assert private.is_function_mode_active()
+    assert not private.is_function_mode_active()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_is_jit_tracing():
+    assert answer_inside(torch.jit.trace, private.is_jit_tracing) and not private.is_jit_tracing()
+
+
+def test_are_transforms_active():
+    assert answer_inside(lambda f, x: torch.vmap(f)(x), private.are_transforms_active)
+    assert not private.are_transforms_active()
+
+
+def test_no_torch_function():
+    class Marked(torch.Tensor):
+        pass
+
+    t = torch.ones(1).as_subclass(Marked)
+    with private.no_torch_function():
+        assert type(t + 1) is torch.Tensor
+    assert type(t + 1) is Marked
+
+
+def test_no_transforms():
+    def is_wrapped(block):
+        with block():
+            return private.unwrap_transform(torch.ones(1)) is not None
+
+    for block, expected in (contextlib.nullcontext, True), (private.no_transforms, False):
+        assert (
+            answer_inside(lambda f, x: torch.func.grad(f)(x), lambda b=block: is_wrapped(b))
+            is expected
+        )
+
+
+def test_no_autocast():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"), private.no_autocast():
+        assert (x @ x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_is_proxy_tracing(pre_dispatch):
+    assert answer_inside(
+        lambda f, x: make_fx(f, pre_dispatch=pre_dispatch)(x), private.is_proxy_tracing
+    )
+    assert not private.is_proxy_tracing()
+
+
+def test_version_of():
+    t = torch.ones(1)
+    assert private.version_of(t) < private.version_of(t.add_(1))
+
+
+def test_base_of():
+    t = torch.ones(2, 2)
+    assert private.base_of(t) is None and private.base_of(t.view(-1)) is t
+
+
+def test_broadcast_sizes():
+    assert private.broadcast_sizes(torch.Size([2, 1]), torch.Size([3])) == (2, 3)
+    with pytest.raises(RuntimeError):
+        private.broadcast_sizes(torch.Size([2]), torch.Size([3]))
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_is_batched_by_autograd(is_batched):
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda gradient: seen.append(private.is_batched_by_autograd(gradient)))
+    upstream = torch.eye(2) if is_batched else torch.ones(2)
+    torch.autograd.grad(y, x, upstream, is_grads_batched=is_batched)
+    assert seen == [is_batched]
+
+
+def test_unwrap_transform():
+    x, seen = torch.zeros(2, 3), []
+    torch.vmap(lambda t: seen.append(private.unwrap_transform(t)) or t, in_dims=1)(x)
+    assert (seen[0][0].shape, seen[0][1]) == ((2, 3), 1) and private.unwrap_transform(x) is None
+
+    def edits_a_view(t):
+        t[0].add_(1)
+        seen.append(private.unwrap_transform(t))
+        return t
+
+    torch.func.functionalize(edits_a_view)(x.clone())
+    assert (seen[1][0].sum(), seen[1][1]) == (3, None)
+
+
+def test_current_graph_task():
+    assert answer_inside(in_backward, private.current_graph_task) >= 0
+    assert private.current_graph_task() == -1
+
+
+def test_next_node_number():
+    before = private.next_node_number()
+    torch.ones(1, requires_grad=True).sin()
+    assert private.next_node_number() == before + 1
+
+
+def test_number_of_node():
+    number = private.next_node_number()
+    assert private.number_of_node(torch.ones(1, requires_grad=True).sin().grad_fn) == number
+
+
+def test_engine_code():
+    x, callers = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: callers.append(sys._getframe(1).f_code))
+    x.sin().backward()
+    assert callers == [private.ENGINE_CODE]
+
+
+def test_is_in_forward_ad():
+    with forward_ad.dual_level():
+        assert private.is_in_forward_ad()
+    assert not private.is_in_forward_ad()
+
+
+def test_has_own_kernel():
+    assert private.has_own_kernel("aten::one_hot", "CompositeImplicitAutograd")
+    assert not private.has_own_kernel("aten::embedding", "CPU")
+
+
+def test_has_any_kernel():
+    assert private.has_any_kernel("aten::embedding", "CPU")
+    assert not private.has_any_kernel("aten::_cudnn_ctc_loss", "CPU")
+
+
+def test_schema_of():
+    assert private.schema_of("aten::gather", "out").is_mutable
+    assert not private.schema_of("aten::gather", "").is_mutable
+
+
+def test_module_call(monkeypatch):
+    monkeypatch.setattr(nn.Module, private.MODULE_CALL, lambda module, x: "replaced")
+    assert nn.Identity()(1) == "replaced"
+
+
+def test_module_call_code():
+    class Caller(nn.Module):
+        def forward(self):
+            return sys._getframe(2)
+
+    module = Caller()
+    frame = module()
+    assert frame.f_code is private.MODULE_CALL_CODE and frame.f_locals["self"] is module
+
+
+def test_legacy_reduction():
+    with pytest.warns(UserWarning, match="deprecated"):
+        assert private.legacy_reduction(False, None) == "sum"
+
+
+def test_is_replica():
+    module = nn.Identity()
+    assert private.is_replica(module._replicate_for_data_parallel())
+    assert not private.is_replica(module)
+
+
+def test_uncompiled():
+    module = nn.Identity()
+    assert private.uncompiled(torch.compile(module, backend="eager")) is module
+    assert private.uncompiled(module) is module
+
+
+def test_untraced():
+    ask = private.untraced(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + ask(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_never_compile():
+    def adds_one_if_compiled(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    private.never_compile(adds_one_if_compiled.__code__)
+    assert torch.compile(adds_one_if_compiled, backend="eager")(torch.zeros(())) == 0
+
+
+def test_has_cuda_context():
+    if torch.cuda.is_available():
+        assert private.has_cuda_context(torch.ones(1, device="cuda").device.index)
+    else:  # only a CUDA build defines it, but every build lists it for Dynamo
+        listed = (Path(torch.__file__).parent / "_dynamo" / "trace_rules.py").read_text()
+        assert f'"torch._C.{private.has_cuda_context.__code__.co_names[-1]}"' in listed
+
+
+def test_is_mid_step():
+    scaler, weight = torch.amp.GradScaler("cpu"), torch.ones((), requires_grad=True)
+    scaler.scale(weight * 2).backward()
+    assert not private.is_mid_step(scaler)
+    scaler.unscale_(torch.optim.SGD([weight]))
+    assert private.is_mid_step(scaler)
+    scaler.update()
+    assert not private.is_mid_step(scaler)
