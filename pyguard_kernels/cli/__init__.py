@@ -2,7 +2,7 @@
 
 import typer
 
-from pyguard_kernels.cli import info, run, scan
+from pyguard_kernels.cli import info, run, scan, selftest
 
 app = typer.Typer(
     add_completion=False,
@@ -12,6 +12,7 @@ app = typer.Typer(
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(scan.scan)
 app.command()(info.info)
+app.command()(selftest.selftest)
 
 
 @app.callback()

@@ -1,21 +1,21 @@
 """`pyguard info`."""
 
+import platform
+
 import torch
 
 from pyguard_kernels import __version__, _native
-from pyguard_kernels.diagnosis.evidence import FINITE
+from pyguard_kernels.selftest import why_unserved
 
 
-def _how_served(device: int) -> str:
-    """Found by trying, since only the driver knows whether it can load this build's code."""
+def _card(index: int) -> str:
     try:
-        ticket = _native.scan(torch.zeros(1, device=f"cuda:{device}"), (FINITE, 0, 0, None))
-    except _native.Unserved as reason:
-        return f"checked on a CPU copy: {reason}"
-    if not isinstance(ticket, int):
-        return "checked on a CPU copy: this build has no kernels for it"
-    _native.take(ticket)
-    return "CUDA kernels"
+        card = torch.cuda.get_device_properties(index)
+        reason = why_unserved(torch.device("cuda", index))
+    except RuntimeError as error:  # one card that is full or broken must not hide the others
+        return "unusable: " + str(error).partition("\n")[0]
+    served = f"checked on a CPU copy: {reason}" if reason else "CUDA kernels"
+    return f"{card.name}, compute capability {card.major}.{card.minor}: {served}"
 
 
 def info() -> None:
@@ -24,13 +24,14 @@ def info() -> None:
     rows = {
         "pyguard_kernels": __version__,
         "torch": torch.__version__,
+        "Python": f"{platform.python_version()} on {platform.platform()}",
         "CPU kernels": ", ".join(_native.usable_isas()),
         "CPU in use": f"{_native.current_isa()}, {_native.threads()} thread(s)",
         "CUDA kernels": built if _native.cuda_version else "not built",
     }
-    for device in range(torch.cuda.device_count()):
-        rows[f"cuda:{device}"] = f"{torch.cuda.get_device_name(device)}: {_how_served(device)}"
+    for index in range(torch.cuda.device_count()):
+        rows[f"cuda:{index}"] = _card(index)
     if not torch.cuda.device_count():
         rows["CUDA in use"] = "no: torch sees no GPU"
     for label, text in rows.items():
-        print(f"{label:<17}{text}")
+        print(f"{label:<17}{text}", flush=True)
