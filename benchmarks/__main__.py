@@ -1,15 +1,14 @@
 """Runs suites, prints a table, and writes JSON and a plot for each."""
 
 import argparse
-import importlib
+import sys
+import traceback
 from pathlib import Path
 
 import torch
 
 from benchmarks import output
-from benchmarks.harness import measure
-
-SUITES = ["checks", "losses", "step", "sweep"]
+from benchmarks.suites import SUITES, measurements
 
 
 def main() -> None:
@@ -23,27 +22,34 @@ def main() -> None:
     )
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    torch.manual_seed(0)
+    chosen = [m for m in measurements(options.suite, options.device) if options.only in m.name]
+    if not chosen:
+        parser.error(f"no case's name holds {options.only!r}")
 
-    suite = importlib.import_module(f"benchmarks.{options.suite}")
+    stem = options.out or Path("results") / options.suite
     title = f"{options.suite}: {output.machine(options.device)}"
     worst_first = options.suite == "sweep"
     print(f"\n{title}\n\n{output.HEADER}")
-    results = []
-    for name, build in suite.cases(options.device):
-        if options.only in name:
-            measured = measure(
-                options.suite, build(name), options.device, suite.ROUNDS, suite.ROUND_SECONDS
-            )
-            results += measured
-            if not worst_first:
-                print("\n".join(map(output.row, measured)), flush=True)
-    if not results:
-        parser.error(f"no case's name holds {options.only!r}")
+    results, failed = [], []
+    for name, take in chosen:
+        try:
+            measured = take()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        results += measured
+        if worst_first:
+            results.sort(key=lambda result: result.ratio)
+        else:
+            print("\n".join(map(output.row, measured)), flush=True)
+        output.save(results, title, stem.with_suffix(".json"))
     if worst_first:
-        results.sort(key=lambda result: result.ratio)
         print("\n".join(map(output.row, results)))
-    output.save(results, title, options.out or Path("results") / options.suite)
+    if results:
+        output.plot(results, title, stem.with_suffix(".png"))
+    if failed:
+        sys.exit("These cases failed:\n" + "\n".join(failed))
 
 
 main()

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import pyguard_kernels as pg
-from benchmarks.harness import Call, Case, fastest, label
+from benchmarks.harness import COPY, Call, Case, beside_a_copy, fastest, label
 from pyguard_kernels.runtime.kinds import FLOATS, INTEGERS
 
 ROUNDS, ROUND_SECONDS = 9, 0.02
@@ -43,6 +44,13 @@ def one_pass(t: torch.Tensor, device: str) -> Call:
     return fastest(calls, device)
 
 
+def with_bandwidth(case: Case, device: str) -> Case:
+    if device == "cpu":
+        return case
+    share = {COPY: 0.9} if case.bytes_moved >= 2**28 else {}
+    return beside_a_copy(replace(case, targets={**case.targets, **share}), device)
+
+
 def few_labels(device: str, name: str) -> Case:
     t = torch.randint(0, 150, (256,), device=device)
     verify(lambda: pg.check_index(t, 150), t, 150)
@@ -60,26 +68,18 @@ def few_labels(device: str, name: str) -> Case:
 def bandwidth(
     device: str, check: str, dtype: torch.dtype, count: int, permuted: bool, name: str
 ) -> Case:
-    t = torch.zeros(count // 4096, 64, 64, dtype=dtype, device=device)
+    classes = 1 if dtype == torch.bool else 2  # so that one value is left to be bad
+    t = torch.randint(classes, (count // 4096, 64, 64), dtype=torch.uint8, device=device).to(dtype)
     t = t.permute(2, 0, 1) if permuted else t
     ours, bad = {
-        "check_index": (lambda: pg.check_index(t, 1, ignore_index=100), 1),
+        "check_index": (lambda: pg.check_index(t, classes, ignore_index=100), classes),
         "check_finite": (lambda: pg.check_finite(t), math.nan),
         "check_probability": (lambda: pg.check_probability(t), 2),
     }[check]
     verify(ours, t, bad)
-    if device == "cpu":
-        return Case(
-            name,
-            ours,
-            {"one-pass reduction": one_pass(t, device)},
-            t.nbytes,
-            {"one-pass reduction": 0.9},
-        )
-    # A copy of half the bytes reads and writes as many as the check reads.
-    source, destination = torch.zeros(2, t.nbytes // 2, dtype=torch.uint8, device=device)
-    peers = {"copy": lambda: destination.copy_(source), "one-pass reduction": one_pass(t, device)}
-    return Case(name, ours, peers, t.nbytes, {"copy": 0.9} if t.nbytes >= 2**28 else {})
+    peer = "one-pass reduction"
+    targets = {peer: 0.9} if device == "cpu" else {}
+    return with_bandwidth(Case(name, ours, {peer: one_pass(t, device)}, t.nbytes, targets), device)
 
 
 def masks(device: str, shape: tuple[int, ...], dtype: torch.dtype, name: str) -> Case:
@@ -89,20 +89,16 @@ def masks(device: str, shape: tuple[int, ...], dtype: torch.dtype, name: str) ->
     verify(ours, t, 150)
     assert not labels_idiom(t, 150, 255)
     peers = {"mask and any()": partial(labels_idiom, t, 150, 255)}
-    return Case(name, ours, peers, t.nbytes, {"mask and any()": 4 if device == "cuda" else 8})
+    targets = {"mask and any()": 4 if device == "cuda" else 8}
+    return with_bandwidth(Case(name, ours, peers, t.nbytes, targets), device)
 
 
 def finite(device: str, shape: tuple[int, ...], dtype: torch.dtype, name: str) -> Case:
     t = torch.randn(shape, device=device).to(dtype)
     verify(lambda: pg.check_finite(t), t, math.inf)
     peers = {"isfinite().all()": lambda: bool(t.isfinite().all())}
-    return Case(
-        name,
-        lambda: pg.check_finite(t),
-        peers,
-        t.nbytes,
-        {"isfinite().all()": 4 if device == "cuda" else 12},
-    )
+    targets = {"isfinite().all()": 4 if device == "cuda" else 12}
+    return with_bandwidth(Case(name, lambda: pg.check_finite(t), peers, t.nbytes, targets), device)
 
 
 def resnet50_shapes() -> list[tuple[int, ...]]:
@@ -126,9 +122,8 @@ def gradients(device: str, name: str) -> Case:
     verify(lambda: pg.check_finite(tensors), tensors[150], math.nan)
     peers = {"isfinite().all()": lambda: all(bool(t.isfinite().all()) for t in tensors)}
     target = {"isfinite().all()": 20 if device == "cuda" else 10}
-    return Case(
-        name, lambda: pg.check_finite(tensors), peers, sum(t.nbytes for t in tensors), target
-    )
+    read = sum(t.nbytes for t in tensors)
+    return with_bandwidth(Case(name, lambda: pg.check_finite(tensors), peers, read, target), device)
 
 
 def cases(device: str) -> Iterator[tuple[str, Callable[[str], Case]]]:

@@ -3,13 +3,14 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import pyguard_kernels as pg
-from benchmarks.harness import Case, label
+from benchmarks.harness import COPY, Case, beside_a_copy, bytes_of, label
 
 ROUNDS, ROUND_SECONDS = 7, 0.03
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -20,6 +21,16 @@ def both_ways(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     value = loss(x, target)
     return value.detach(), torch.autograd.grad(value, x)[0]
+
+
+def bytes_both_ways(x: torch.Tensor, target: torch.Tensor) -> int:
+    """Each direction reads the input and the target, and backward writes the gradient.
+
+    Logits under an ignored label need not be read. What a kernel saves for its backward pass is its
+    own choice, and so is not counted.
+    """
+    counted = 1.0 if target.shape == x.shape else (target != -100).double().mean().item()
+    return 2 * (round(bytes_of(x) * counted) + bytes_of(target)) + x.nbytes
 
 
 def loss_case(
@@ -40,10 +51,8 @@ def loss_case(
         error = (mine.float() - theirs.to(x.dtype)).norm()
         assert error <= max(torch.finfo(x.dtype).eps, 1e-4) * theirs.norm(), name
     calls = {peer: partial(both_ways, loss, x, target) for peer, loss in peers.items()}
-    if x.is_cuda:  # two reads and a write, as a copy
-        source, destination = torch.zeros(2, x.nbytes * 3 // 2, dtype=torch.uint8, device="cuda")
-        calls["copy"] = lambda: destination.copy_(source)
-    return Case(name, partial(both_ways, ours, x, target), calls, 3 * x.nbytes, goals)
+    case = Case(name, partial(both_ways, ours, x, target), calls, bytes_both_ways(x, target), goals)
+    return beside_a_copy(replace(case, queueing=tuple(peers)), "cuda") if x.is_cuda else case
 
 
 def compiled(loss: Loss) -> Loss:
@@ -85,7 +94,8 @@ def binary(device: str, function: str, dtype: torch.dtype, name: str) -> Case:
     shape = (64 if device == "cuda" else 8, 16 // dtype.itemsize, 1024, 512)
     x = (torch.rand(shape, device=device) * 0.98 + 0.01).to(dtype)
     peers = {"eager": getattr(F, function), "compiled": compiled(getattr(F, function))}
-    goals = {"eager": 2.0 if device == "cuda" else 3.0}
+    share = 0.8 if dtype == torch.float32 else 0.6
+    goals = {"eager": 2.0, COPY: share} if device == "cuda" else {"eager": 3.0}
     return loss_case(
         name, getattr(pg, f"safe_{function}"), peers, x, torch.rand_like(x).round(), goals
     )
@@ -106,7 +116,7 @@ ROWS = [(20000, 1000), (640, 32000), (400, 50257), (160, 128256)]
 
 def cases(device: str) -> Iterator[tuple[str, Callable[[str], Case]]]:
     gpu = device == "cuda"
-    spatial = {"eager": 3, "compiled": 1.3, "copy": 0.8} if gpu else {"eager": 6, "compiled": 2.5}
+    spatial = {"eager": 3, "compiled": 1.3, COPY: 0.8} if gpu else {"eager": 6, "compiled": 2.5}
     rows = {"eager": 2.5, "compiled": 1.0} if gpu else {"eager": 4, "compiled": 2}
     work = [
         ((32, 10), torch.float32, "", {"eager": 0.8}),

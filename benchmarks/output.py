@@ -31,32 +31,38 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} µs"
 
 
+def _work(result: Result) -> str:
+    return result.case + ", deferred" * result.deferred
+
+
 def row(result: Result) -> str:
     speed = f"{result.gigabytes_per_second:.1f}" if result.gigabytes_per_second else ""
     target = ""
     if result.target:
         target = f"{result.target:.3g}x {'met' if result.ratio >= result.target else 'MISSED'}"
-    cells = [result.case, _time(result.seconds), speed, result.peer, _time(result.peer_seconds)]
+    cells = [_work(result), _time(result.seconds), speed, result.peer, _time(result.peer_seconds)]
     return "| " + " | ".join([*cells, f"{result.ratio:.3g}x", target]) + " |"
 
 
-def save(results: list[Result], title: str, stem: Path) -> None:
-    stem.parent.mkdir(parents=True, exist_ok=True)
+def save(results: list[Result], title: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     document = {"machine": title, "results": [asdict(result) for result in results]}
-    stem.with_suffix(".json").write_text(json.dumps(document, indent=1))
-    plot(results, title, stem.with_suffix(".png"))
+    path.write_text(json.dumps(document, indent=1))
 
 
 def plot(results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    cases = list(dict.fromkeys(result.case for result in results))
+    cases = list(dict.fromkeys(map(_work, results)))
     figure = Figure(figsize=(10, 1.6 + 0.22 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for peer in dict.fromkeys(result.peer for result in results):
         of_peer = [result for result in results if result.peer == peer]
         axes.scatter(
-            [r.ratio for r in of_peer], [cases.index(r.case) for r in of_peer], label=peer, zorder=3
+            [r.ratio for r in of_peer],
+            [cases.index(_work(r)) for r in of_peer],
+            label=peer,
+            zorder=3,
         )
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)

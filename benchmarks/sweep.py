@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import pyguard_kernels as pg
 from benchmarks.checks import labels_idiom
-from benchmarks.harness import Case, label
+from benchmarks.harness import Case, bytes_of, label
 from benchmarks.losses import compiled, loss_case
 
 ROUNDS, ROUND_SECONDS = 5, 0.01
@@ -65,11 +65,12 @@ def check(device: str, which: str, layout: str, way: str, name: str) -> Case:
     dtype, ours, idiom = CHECKS[which]
     t: Any = LAYOUTS[layout](lambda *shape: torch.randint(0, 2, shape, device=device).to(dtype))
     assert idiom(t) is False or torch.equal(ours(t), idiom(t))
+    moved = bytes_of(t) + (cast_idiom(t).nbytes if which == "safe_cast" else 0)
     if way == "NumPy":
         t = t.numpy()
     elif way == "compiled":
         ours = torch.compile(lambda t, ours=ours: ours(t), fullgraph=True, dynamic=False)
-    return Case(name, partial(ours, t), {"idiom": partial(idiom, t)})
+    return Case(name, partial(ours, t), {"idiom": partial(idiom, t)}, moved)
 
 
 def all_bad(device: str, which: str, name: str) -> Case:
