@@ -95,5 +95,6 @@ def needs_torch_backward(upstream: Tensor) -> bool:
 def torch_gradient(loss_of: Callable[[Tensor], Tensor], input: Tensor, upstream: Tensor) -> Tensor:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(input.device.type, enabled=False):
+        input = input.view_as(input)  # or its hooks would run here, and again in the outer pass
         loss = loss_of(input)
     return torch.autograd.grad(loss, input, upstream.to(loss.dtype), create_graph=create_graph)[0]

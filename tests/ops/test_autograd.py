@@ -31,6 +31,7 @@ LOSSES = {
     "probabilities": pair("cross_entropy", label_smoothing=0.1),
     "nll": pair("nll_loss", lambda x: x.log_softmax(1), LABELS),
     "bce": pair("binary_cross_entropy", torch.sigmoid, weight=SOFT[1]),
+    "bce, unsquashed": pair("binary_cross_entropy"),
     "bce with logits": pair("binary_cross_entropy_with_logits", pos_weight=SOFT[1, 1]),
 }
 
@@ -64,7 +65,40 @@ def under_a_mode(loss, x):
         return twice(loss, x)
 
 
+def hooked(loss, x):
+    """What the hooks of the logits and of their node see, in two passes that build a graph."""
+    seen, logits = [], x.requires_grad_() * 1
+    logits.retain_grad()
+    logits.register_hook(lambda gradient: seen.append(gradient) or -3 * gradient)
+    logits.grad_fn.register_prehook(seen.append)
+    loss(logits).backward(create_graph=True)
+    first = x.grad.clone(), logits.grad.clone()
+    return seen, first, torch.autograd.grad(first[0].square().sum(), x), logits.grad
+
+
+def hooked_leaf(loss, x):
+    seen = []
+    x.requires_grad_().register_hook(lambda gradient: seen.append(gradient) or 2 * gradient)
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
+    loss(x).backward(create_graph=True)
+    return seen
+
+
+def hooked_and_batched(loss, x):
+    x.requires_grad_().register_hook(lambda gradient: 2 * gradient)
+    return torch.autograd.grad(loss(x), x, x.new_tensor([1, 2]), is_grads_batched=True)
+
+
+def hooked_under_a_mode(loss, x):
+    with torch.device("cpu"):
+        return hooked(loss, x)
+
+
 USES = {
+    "hooks": hooked,
+    "hooks on a leaf": hooked_leaf,
+    "hooks, batched": hooked_and_batched,
+    "hooks, function mode": hooked_under_a_mode,
     "second backward": twice,
     "double backward": torch.autograd.functional.hessian,
     "batched backward": lambda loss, x: torch.autograd.functional.jacobian(loss, x, vectorize=True),
@@ -83,6 +117,7 @@ USES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_torchs_results(backend, name, use):
     x = torch.randn(3, 4, 2, dtype=torch.float64, device=backend.device)
+    x = x.sigmoid() / 2 if name == "bce, unsquashed" else x
     ours, torchs = (USES[use](loss, x.clone()) for loss in LOSSES[name])
     torch.testing.assert_close(ours, torchs, rtol=1e-11, atol=1e-13)
 
