@@ -45,7 +45,9 @@ installs: .venv/dev.txt
 	$(BIN)/python -m tools.installs $(STAGES)
 
 gpu:
-	$(PYTHON) -m tools.gpu $(STAGES)
+	@exec $(PYTHON) -m tools.gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)") \
+		$(if $(MINUTES),--minutes "$(MINUTES)") $(if $(DEVICE),--device "$(DEVICE)") \
+		$(if $(MASKS),--masks "$(MASKS)")
 
 build: .venv/installed
 	$(BIN)/python setup.py -q build_ext --inplace
