@@ -1,10 +1,13 @@
 """Both binary cross entropies: their arguments, and their portable form."""
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.shapes import explain_shape
-from pyguard_kernels.ops import fusing
+from pyguard_kernels.ops import fusing, tensor_types
 from pyguard_kernels.ops.binary_cross_entropy_kernels import (
     OPS,
     RULES,
@@ -17,6 +20,7 @@ from pyguard_kernels.ops.stand_ins import poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce, verify
 from pyguard_kernels.runtime.failures import as_error
+from pyguard_kernels.runtime.kinds import is_dtensor
 from pyguard_kernels.runtime.site import locate
 
 
@@ -32,6 +36,15 @@ def safe_binary_cross_entropy(
 ) -> Tensor:
     """`F.binary_cross_entropy`, checked and fused. The target may be bool or an integer."""
     reduction = fusing.reduction_name(OPS[0], reduction, size_average, reduce)
+    if tensor_types.can_unwrap(input, target, weight):
+        return tensor_types.on_plain_data(
+            partial(safe_binary_cross_entropy, allow_nonfinite=allow_nonfinite),
+            F.binary_cross_entropy,
+            input,
+            target,
+            weight=weight,
+            reduction=reduction,
+        )
     return _loss((input, target, weight, None), False, reduction, allow_nonfinite)
 
 
@@ -51,6 +64,16 @@ def safe_binary_cross_entropy_with_logits(
     A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`.
     """
     reduction = fusing.reduction_name(OPS[1], reduction, size_average, reduce)
+    if tensor_types.can_unwrap(input, target, weight, pos_weight):
+        return tensor_types.on_plain_data(
+            partial(safe_binary_cross_entropy_with_logits, allow_nonfinite=allow_nonfinite),
+            F.binary_cross_entropy_with_logits,
+            input,
+            target,
+            weight=weight,
+            reduction=reduction,
+            pos_weight=pos_weight,
+        )
     return _loss((input, target, weight, pos_weight), True, reduction, allow_nonfinite)
 
 
@@ -60,7 +83,7 @@ def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite
     fusing.require_tensors(op, input=input, target=target, weight=weight, pos_weight=pos_weight)
     if not input.is_floating_point():
         refuse_dtype(input, [torch.float32], op, "input")
-    if target.shape != input.shape:
+    if target.size() != input.size():
         raise as_error(
             [explain_shape(op, "target", tuple(target.shape), tuple(input.shape), locate())]
         )
@@ -101,7 +124,8 @@ def _portable(operands: Operands, options: Options) -> Tensor:
     rules = RULES[int(options.from_logits)]
     input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
     target, target_is_clean = verify(target, rules[1])
-    is_clean = input_is_clean and target_is_clean
+    # Ranks may differ in their verdicts, and must not differ in the ops that they run.
+    is_clean = input_is_clean and target_is_clean and not is_dtensor(input)
     loss, is_bad = torch_loss((input, target, weight, pos_weight), options, is_clean)
     loss = loss.to(options.dtype)
     if not options.allow_nonfinite and input.numel():

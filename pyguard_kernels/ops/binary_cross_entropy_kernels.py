@@ -62,7 +62,7 @@ def torch_loss(
 def _allocate(input: Tensor, options: Options) -> Tensor:
     if options.reduction == fusing.UNREDUCED:
         return torch.empty_like(input, dtype=options.dtype)
-    return input.new_empty((), dtype=options.dtype)
+    return fusing.new_empty(input, (), dtype=options.dtype)
 
 
 def _forward(operands: Any, options: Options) -> Tensor:

@@ -1,10 +1,12 @@
 """`safe_cross_entropy` and `safe_nll_loss`."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyguard_kernels.ops import fusing
+from pyguard_kernels.ops import fusing, tensor_types
 from pyguard_kernels.ops.cross_entropy_kernels import Options, fused_cross_entropy
 from pyguard_kernels.ops.labels import fitted_labels, require_class_weights, with_checked_labels
 from pyguard_kernels.ops.portable import portable_cross_entropy
@@ -30,6 +32,17 @@ def safe_cross_entropy(
     """
     op = "cross_entropy"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
+    if tensor_types.can_unwrap(input, target, weight):
+        return tensor_types.on_plain_data(
+            partial(safe_cross_entropy, allow_nonfinite=allow_nonfinite),
+            F.cross_entropy,
+            input,
+            target,
+            weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )
     ignore_index = _validated(op, input, target, weight, ignore_index)
     if type(label_smoothing) is not float:
         label_smoothing = float(arguments.real(label_smoothing, op, "label_smoothing"))
@@ -40,7 +53,7 @@ def safe_cross_entropy(
         ignore_index, label_smoothing, fusing.REDUCTIONS.index(reduction), allow_nonfinite, dtype
     )
 
-    if target.is_floating_point() and target.shape == input.shape and input.dim() > 0:
+    if target.is_floating_point() and target.size() == input.size() and input.dim() > 0:
         require_class_weights(op, input, weight)
     else:
         target = fitted_labels(op, input, target, weight, ignore_index)
@@ -66,6 +79,16 @@ def safe_nll_loss(
     """`F.nll_loss` with its labels checked. They may have any integer dtype."""
     op = "nll_loss"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
+    if tensor_types.can_unwrap(input, target, weight):
+        return tensor_types.on_plain_data(
+            safe_nll_loss,
+            F.nll_loss,
+            input,
+            target,
+            weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+        )
     ignore_index = _validated(op, input, target, weight, ignore_index)
     target = fitted_labels(op, input, target, weight, ignore_index)
 

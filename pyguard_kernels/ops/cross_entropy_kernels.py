@@ -44,8 +44,8 @@ def torch_cross_entropy(
 
 def _allocate(input: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     shape = target.shape if options.reduction == fusing.UNREDUCED else ()
-    saved = input.new_empty(2 + 2 * target.numel(), dtype=fusing.real_dtype(input.dtype))
-    return input.new_empty(shape, dtype=options.dtype), saved
+    saved = fusing.new_empty(input, (2 + 2 * target.numel(),), dtype=fusing.real_dtype(input.dtype))
+    return fusing.new_empty(input, shape, dtype=options.dtype), saved
 
 
 def _forward(

@@ -14,6 +14,8 @@ UNREDUCED = 0
 
 EAGER, REGISTERED, PORTABLE = range(3)
 
+new_empty = Tensor.new_empty  # not the method of that name, which MONAI's MetaTensor replaces
+
 
 def reduction_name(op: str, reduction: str, size_average: bool | None, reduce: bool | None) -> str:
     if size_average is not None or reduce is not None:
@@ -48,7 +50,7 @@ def route(input: Tensor, *others: Tensor | None) -> int:
             eager = eager and backend.native.is_plain(t)
     if eager:
         return EAGER
-    if torch_private.are_transforms_active() or kinds.is_dtensor(input):
+    if torch_private.are_transforms_active() or any(map(kinds.is_dtensor, (input, *others))):
         return PORTABLE
     return REGISTERED if kinds.has_kernels(input.device.type) else PORTABLE
 
@@ -66,7 +68,7 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def new_partials(input: Tensor) -> Tensor | None:
     size = backend.native.partials_size(input)
-    return input.new_empty(size, dtype=torch.float64) if size else None
+    return new_empty(input, (size,), dtype=torch.float64) if size else None
 
 
 def is_unservable(error: Exception) -> bool:

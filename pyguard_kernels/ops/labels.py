@@ -29,12 +29,12 @@ def fitted_labels(
     op: str, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> Tensor:
     """`target` in the shape of `input` less its classes, or an error that says why it is not."""
-    shape = input.shape
+    shape = input.size()  # Dynamo cannot trace the `shape` of torchvision's subclasses
     if len(shape) == 0:
         raise ValueError(f"{op}: input must have a class dimension, and is a scalar")
-    if len(shape) == 1 and target.shape == (1,):
+    if len(shape) == 1 and target.size() == (1,):
         target = target[0]
-    if target.shape != ((shape[0], *shape[2:]) if len(shape) > 1 else ()):
+    if target.size() != ((shape[0], *shape[2:]) if len(shape) > 1 else ()):
         raise as_error(
             [explain_class_target_shape(op, tuple(shape), tuple(target.shape), locate())]
         )

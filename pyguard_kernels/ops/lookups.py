@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
 from pyguard_kernels.ops import stand_ins
-from pyguard_kernels.runtime import arguments, backend, kinds
+from pyguard_kernels.runtime import arguments, backend, kinds, shards
 from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
 from pyguard_kernels.runtime.dispatch import verify
 
@@ -78,6 +78,8 @@ def safe_one_hot(
     rule: RuleFields = WHOLE, 0, num_classes - 1, ignore_index, op, "input", "class", ""
     _require_ids(tensor, rule)
     labels, is_clean = verify(tensor, rule)
+    if kinds.is_dtensor(labels):
+        return _one_hot_by_comparison(labels.long(), num_classes, ignore_index, dim).to(dtype)
 
     labels = labels.long().unsqueeze(dim)
     shape = list(labels.shape)
@@ -92,10 +94,22 @@ def safe_one_hot(
     return result.scatter_(dim, places, is_class.to(dtype))
 
 
+def _one_hot_by_comparison(
+    labels: Tensor, classes: int, ignore_index: int | None, dim: int
+) -> Tensor:
+    """Slower than a scatter, but it leaves a DTensor sharded as it was."""
+    labels = labels.unsqueeze(dim)
+    shape = [1] * labels.dim()
+    shape[dim] = classes
+    ids = shards.replicated_beside(torch.arange(classes, device=labels.device).view(shape), labels)
+    is_class: Tensor = labels == ids
+    return (is_class if ignore_index is None else is_class & (ids != ignore_index)).contiguous()
+
+
 def _classes_in(tensor: Tensor, ignore_index: int | None) -> int:
     if tensor.numel() == 0:
         raise ValueError("one_hot: num_classes cannot be inferred from an empty tensor")
     labels = tensor.long()
     if ignore_index is not None:
         labels = labels.masked_fill(labels == ignore_index, 0)
-    return max(int(labels.max()), 0) + 1
+    return max(int(shards.reduced(labels.max())), 0) + 1

@@ -7,6 +7,7 @@ from pyguard_kernels.diagnosis.evidence import FINITE, RANGE
 from pyguard_kernels.ops import fusing
 from pyguard_kernels.ops.cross_entropy_kernels import Options, torch_cross_entropy
 from pyguard_kernels.ops.labels import with_checked_labels
+from pyguard_kernels.runtime import shards
 from pyguard_kernels.runtime.dispatch import enforce
 
 _OP = "cross_entropy"
@@ -40,7 +41,9 @@ def _require_finite(input: Tensor, loss: Tensor, counted: Tensor | None) -> None
     """Names a NaN or +Inf logit if there is one, and otherwise the loss itself."""
     input, loss = input.detach(), loss.detach()
     if counted is not None:
-        input = input.masked_fill(~counted.unsqueeze(min(input.dim() - 1, 1)), 0)
-        loss = loss.masked_fill(~counted.any(), 0)  # a mean over nothing is NaN by right
+        is_ignored = shards.replicated_beside(~counted, input)
+        input = input.masked_fill(is_ignored.unsqueeze(min(input.dim() - 1, 1)), 0)
+        if loss.dim() == 0:  # a mean over nothing is NaN by right
+            loss = shards.local(loss).masked_fill(~shards.local(counted).any(), 0)
     enforce(input.clamp(min=0), (FINITE, 0, 0, None, _OP, "input", "value", ""))
     enforce(loss, (FINITE, 0, 0, None, _OP, "loss", "value", ""))

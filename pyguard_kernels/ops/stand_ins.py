@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from pyguard_kernels.runtime import shards
+
 
 def unexpanded(t: Tensor) -> Tensor:
     """`t` with each broadcast dimension cut to size 1."""
@@ -52,5 +54,10 @@ def ignoring_bad_terms(
 
 def poisoned(loss: Tensor, is_bad: Tensor, reduction: str) -> Tensor:
     """`loss` as NaN where `is_bad`, with its gradient untouched."""
-    is_bad = is_bad.reshape(loss.shape) if reduction == "none" else is_bad.any()
-    return loss + torch.zeros_like(loss).masked_fill(is_bad, torch.nan)
+    piece, is_bad = shards.local(loss.detach()), shards.local(is_bad)
+    is_each = reduction == "none" and is_bad.numel() == piece.numel()
+    is_bad = is_bad.reshape(piece.shape) if is_each else is_bad.any()
+    poison: Tensor = shards.placed_like(
+        torch.zeros_like(piece).masked_fill(is_bad, torch.nan), loss
+    )
+    return loss + poison

@@ -6,7 +6,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule, RuleFields
-from pyguard_kernels.runtime import backend, kinds, torch_private
+from pyguard_kernels.runtime import backend, kinds, shards, torch_private
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import Result, settle
 
@@ -43,8 +43,9 @@ def verify(t: Any, rule: RuleFields, wait: bool = False) -> tuple[Any, bool]:
             if is_dynamo_compiling():
                 return _check_op(torch.as_tensor(t), *rule, wait).numpy(), False
         elif kinds.is_dtensor(t):
-            shard_rule = (*rule[:5], f"{rule[5]} (local shard)", *rule[6:])
-            return t, verify(t.to_local(), shard_rule, wait)[1]  # type: ignore[attr-defined,arg-type]
+            if not shards.is_whole(t):
+                rule = (*rule[:5], f"{rule[5]} (local shard)", *rule[6:])  # type: ignore[assignment]
+            return t, verify(shards.local(shards.reduced(t)), rule, wait)[1]
         elif kinds.is_tracing() or kinds.is_wrapper(t):
             return _check_op(t, *rule, wait), False
     result = _scan(t, rule)
@@ -53,7 +54,7 @@ def verify(t: Any, rule: RuleFields, wait: bool = False) -> tuple[Any, bool]:
 
 def examine(t: Any, rule: RuleFields) -> Facts | None:
     """What breaks the rule, or None. It waits for the GPU, and raises nothing."""
-    result = _scan(t.to_local() if kinds.is_dtensor(t) else t, rule)
+    result = _scan(shards.local(t), rule)
     findings = backend.native.take(result) if isinstance(result, int) else result
     return Facts(**findings) if findings else None
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.fx
 
+from pyguard_kernels.runtime import torch_private
+
 _library = torch.library.Library("pyguard", "DEF")
 # Inductor's graph trees replay without Python, so nothing could be raised from inside them.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
@@ -22,6 +24,7 @@ def define_op(
     raises: bool = True,
 ) -> Any:
     name = _library.define(schema, tags=_TAGS)
+    torch_private.never_compile(kernel.__code__)  # as Dynamo would try after a graph break
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.pyguard, name).default
     torch.library.register_fake(op, fake, lib=_library)

@@ -54,6 +54,12 @@ def unwrap_transform(t: torch.Tensor) -> tuple[torch.Tensor, int | None] | None:
     return functorch.get_unwrapped(t), dim
 
 
+def allow_one_more_reduction(placement: Any) -> None:
+    """The placement of a lookup in a sharded table holds a mask, which a reduction uses up."""
+    if (mask := getattr(placement, "mask_buffer", None)) is not None and mask.data is not None:
+        mask.materialize_mask(mask.data)
+
+
 # Autograd.
 current_graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
 next_node_number = torch._C._autograd._get_sequence_nr

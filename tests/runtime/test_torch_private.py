@@ -206,6 +206,16 @@ def test_unwrap_transform():
     assert (seen[1][0].sum(), seen[1][1]) == (3, None)
 
 
+def test_allow_one_more_reduction():
+    from torch.distributed.tensor import Partial
+
+    (masked,) = [kind() for kind in Partial.__subclasses__() if "Mask" in kind.__name__]
+    masked.mask_buffer.materialize_mask(torch.ones(1))
+    private.allow_one_more_reduction(masked)
+    masked.mask_buffer.release_mask()
+    assert masked.mask_buffer.data is not None
+
+
 def test_current_graph_task():
     assert answer_inside(in_backward, private.current_graph_task) >= 0
     assert private.current_graph_task() == -1
@@ -237,7 +247,7 @@ def test_is_in_forward_ad():
 
 def test_has_own_kernel():
     assert private.has_own_kernel("aten::one_hot", "CompositeImplicitAutograd")
-    assert not private.has_own_kernel("aten::embedding", "CPU")
+    assert not private.has_own_kernel("aten::embedding", "CompositeImplicitAutograd")
 
 
 def test_has_any_kernel():

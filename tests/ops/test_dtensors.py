@@ -1,0 +1,258 @@
+"""Every public function on DTensors, in one two-process job with gloo on loopback.
+
+Each function in CASES runs on both ranks, and its outcome is one test.
+"""
+
+import contextlib
+import datetime
+import itertools
+import json
+import os
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
+
+import pyguard_kernels as pg
+from pyguard_kernels.runtime import backend
+from tests import emulator
+from tests.helpers import report_of
+
+pytestmark = pytest.mark.slow
+
+CASES = {}
+GOOD, BAD = torch.tensor([1, 9, -100, 7]), torch.tensor([1, 14, 3, 12])
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def spread(mesh, t, placement=None):
+    return distribute_tensor(t, mesh, [placement or Replicate()])
+
+
+def outcome(function, x, *arguments, **options):
+    x = x.detach().requires_grad_()
+    result = function(x, *arguments, **options)
+    placements, whole = result.placements, result.full_tensor()
+    (gradient,) = torch.autograd.grad(whole.square().sum(), x)
+    return (placements, gradient.placements), (whole, gradient.full_tensor())
+
+
+def assert_as_torch(name, *arguments, **options):
+    try:
+        expected = outcome(getattr(F, name), *arguments, **options)
+    except NotImplementedError:  # older releases cannot shard every loss
+        assert torch.__version__ < (2, 13)
+        return
+    placements, values = outcome(getattr(pg, f"safe_{name}"), *arguments, **options)
+    assert placements == expected[0]
+    torch.testing.assert_close(values, expected[1])
+
+
+@contextlib.contextmanager
+def emulated():
+    real, backend.native = backend.native, emulator.modules()[0]
+    try:
+        yield
+    finally:
+        backend.native = real
+
+
+def every_loss(mesh, placement):
+    x, soft = (spread(mesh, torch.rand(4, 10), placement) for _ in range(2))
+    labels = spread(mesh, GOOD, placement if placement == Shard(0) else None)
+    weight = spread(mesh, torch.rand(10))
+    for reduction, options in itertools.product(["none", "mean", "sum"], [{}, {"weight": weight}]):
+        assert_as_torch("cross_entropy", x, labels, reduction=reduction, **options)
+        assert_as_torch("cross_entropy", x, soft, reduction=reduction, **options)
+        assert_as_torch("nll_loss", x, labels, reduction=reduction, **options)
+        assert_as_torch("binary_cross_entropy", x, soft, reduction=reduction, **options)
+        assert_as_torch("binary_cross_entropy_with_logits", x, soft, reduction=reduction, **options)
+
+
+@case
+def losses_are_torchs(mesh):
+    for placement in Replicate(), Shard(0), Shard(1):
+        every_loss(mesh, placement)
+
+
+@case
+def pending_losses_are_torchs(mesh):
+    with emulated(), pg.deferred():
+        losses_are_torchs(mesh)
+        loss_parallel_is_torchs(mesh)
+
+
+@case
+def replicated_logits_are_fused(mesh):
+    x = spread(mesh, torch.rand(4, 10)).requires_grad_()
+    loss = pg.nn.CrossEntropyLoss()(x, spread(mesh, GOOD))
+    assert "Fused" in loss.grad_fn.next_functions[0][0].name()
+    assert report_of(pg.safe_cross_entropy, x, spread(mesh, BAD)).positions == [(1,), (3,)]
+
+
+@case
+def loss_parallel_is_torchs(mesh):
+    x = spread(mesh, torch.randn(4, 10), Shard(1))
+    weights = [None, spread(mesh, torch.rand(10))]
+    labels = [GOOD.abs() % 10, spread(mesh, GOOD.abs() % 10)]
+    with loss_parallel():
+        for target, weight, reduction in itertools.product(labels, weights, ["none", "mean"]):
+            assert_as_torch("cross_entropy", x, target, weight, reduction=reduction)
+        assert_as_torch("cross_entropy", x, GOOD)
+        assert_as_torch(
+            "cross_entropy", spread(mesh, torch.randn(2, 9, 2), Shard(1)), BAD.view(2, 2) % 9
+        )
+
+
+@case
+def loss_parallel_is_checked_against_all_classes(mesh):
+    x = spread(mesh, torch.randn(4, 10), Shard(1))
+    with loss_parallel():
+        for labels in BAD, spread(mesh, BAD):
+            report = report_of(pg.safe_cross_entropy, x, labels)
+            assert (report.name, report.values) == ("target", [14, 12])
+            assert "input has 10 channels" in str(report)
+            with pytest.raises(pg.GuardError), emulated(), pg.deferred():
+                loss = pg.safe_cross_entropy(x, labels, reduction="none")
+            assert loss.full_tensor().isnan().tolist() == [False, True, False, True]
+
+
+@case
+def a_nan_in_one_shard_fails_every_rank(mesh):
+    logits = torch.randn(4, 10)
+    logits[1, 7] = torch.nan
+    with loss_parallel():
+        report = report_of(pg.safe_cross_entropy, spread(mesh, logits, Shard(1)), GOOD)
+    expected = [("loss", [()]), ("input (local shard)", [(1, 2)])][dist.get_rank()]
+    assert (report.name, report.positions) == expected
+
+
+@case
+def a_failure_on_one_rank_is_held_without_a_hang(mesh):
+    x = spread(mesh, torch.rand(4, 10), Shard(0)).requires_grad_()
+    soft = torch.rand(4, 10)
+    soft[3, 0] = 2
+    for loss_of, target in [
+        (pg.safe_cross_entropy, spread(mesh, torch.tensor([0, 1, 2, 10]), Shard(0))),
+        (pg.safe_binary_cross_entropy_with_logits, spread(mesh, soft, Shard(1))),
+    ]:
+        with pytest.raises(pg.GuardError), pg.deferred(all_ranks=True):
+            loss = loss_of(x, target).full_tensor()
+            loss.backward()
+        assert loss.isnan() and x.grad.full_tensor().isfinite().all()
+
+
+@case
+def sharded_tables(mesh):
+    for style in RowwiseParallel(input_layouts=Replicate()), ColwiseParallel():
+        theirs, ours = torch.nn.Embedding(10, 4), pg.nn.Embedding(10, 4)
+        ours.load_state_dict(theirs.state_dict())
+        results = []
+        for table in theirs, ours:
+            rows = parallelize_module(table, mesh, style)(GOOD.abs() % 10)
+            results.append(
+                (rows, torch.autograd.grad(rows.sin().sum(), table.weight)[0].full_tensor())
+            )
+        torch.testing.assert_close(*results)
+        report = report_of(ours, BAD)
+        assert report.values == [14, 12] and "the table has 10 rows" in str(report)
+        with pytest.raises(pg.GuardError), emulated(), pg.deferred():
+            assert ours(BAD).isfinite().all()
+
+
+@case
+def one_hot(mesh):
+    ids = torch.tensor([[0, 1], [1, 0], [2, 4], [3, 1]])
+    for placement in Replicate(), Shard(0), Shard(1):
+        spread_ids = spread(mesh, ids, placement)
+        planes = pg.safe_one_hot(spread_ids)
+        assert planes.placements == (placement,)
+        assert torch.equal(planes.full_tensor(), F.one_hot(ids))
+        options = {"ignore_index": 1, "dim": 1, "dtype": torch.float32}
+        planes = pg.safe_one_hot(spread_ids, 5, **options).full_tensor()
+        torch.testing.assert_close(planes, pg.safe_one_hot(ids, 5, **options))
+    assert report_of(pg.safe_one_hot, spread(mesh, ids), 4).positions == [(2, 1)]
+
+
+@case
+def checks_and_casts(mesh):
+    t = spread(mesh, torch.tensor([0.0, 1.0, 1.0, 0.0]), Shard(0))
+    assert pg.check_index(t, 2) is pg.check_probability(t) is pg.check_range(t, 0, 1) is t
+    assert pg.check_finite(t) is pg.check_dtype(t, torch.float32) is pg.check_finite([t])[0] is t
+    assert pg.safe_cast(t, torch.uint8).placements == t.placements
+    assert report_of(pg.check_finite, {"w": 1 / t}).name == "w (local shard)"
+    assert report_of(pg.safe_cast, t * 300, torch.uint8).values == [300]
+    assert report_of(pg.check_dtype, t, torch.int64).kind == "dtype"
+
+
+@case
+def a_pending_sum_is_checked_by_its_total(mesh):
+    def summing(*addends):
+        return DTensor.from_local(torch.tensor([addends[dist.get_rank()]]), mesh, [Partial()])
+
+    assert pg.check_probability(summing(-2.0, 2.5)).placements == (Partial(),)
+    assert report_of(pg.check_probability, summing(0.75, 0.75)).values == [1.5]
+    assert report_of(pg.check_finite, summing(3e38, 3e38)).count == 1
+
+
+@case
+def a_check_leaves_a_sharded_lookup_usable(mesh):
+    table, ids = torch.rand(10, 4) + 1, GOOD.abs() % 10
+    rows = F.embedding(spread(mesh, ids), spread(mesh, table, Shard(0)))
+    assert torch.equal(pg.check_range(rows, 1, 2).full_tensor(), table[ids])
+
+
+@case
+def compiled(mesh):
+    loss_of = torch.compile(pg.safe_cross_entropy, backend="aot_eager", fullgraph=True)
+    for placement in Replicate(), Shard(0):
+        x, labels = spread(mesh, torch.rand(4, 10), placement), spread(mesh, BAD % 10, placement)
+        torch.testing.assert_close(
+            outcome(loss_of, x, labels)[1], outcome(F.cross_entropy, x, labels)[1]
+        )
+        assert report_of(loss_of, x.requires_grad_(), spread(mesh, BAD, placement)).values[0] > 9
+
+
+def run_every_case(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
+    )
+    mesh, errors = init_device_mesh("cpu", (2,)), {}
+    for name, function in CASES.items():
+        torch.manual_seed(0)
+        try:
+            function(mesh)
+            errors[name] = ""
+        except (Exception, pytest.fail.Exception):
+            errors[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(errors))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def errors_by_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    emulator.library()  # built once here, and not by both ranks at a time
+    torch.multiprocessing.spawn(run_every_case, (folder,), nprocs=2)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_two_ranks(errors_by_rank, name):
+    for errors in errors_by_rank:
+        assert not errors[name], errors[name]
