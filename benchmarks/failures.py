@@ -10,7 +10,7 @@ from torch import Tensor
 
 import pyguard_kernels as pg
 from benchmarks.checks import resnet50_shapes
-from benchmarks.harness import Case
+from benchmarks.harness import Case, report_of
 
 ROUNDS, ROUND_SECONDS = 5, 0.02
 SLOWDOWN = 20  # the most that is allowed
@@ -89,12 +89,7 @@ def failure(device: str, build: Callable[[str], Work], all_bad: bool, name: str)
     # The last place is the worst for a search that stops early.
     spoiled.view(-1)[0 if all_bad else -1 :] = bad
 
-    def fail() -> pg.Report | None:
-        try:
-            call(spoiled)
-        except pg.GuardError as error:
-            return error.report
-        return None
+    fail = partial(report_of, call, spoiled)
 
     report = fail()
     assert report and report.count == (spoiled.numel() // values_per_failure if all_bad else 1)

@@ -106,5 +106,13 @@ def fastest(calls: list[Call], device: str) -> Call:
     return min(calls, key=lambda call: min(_seconds_per_call(call, 2, device) for _ in range(3)))
 
 
+def report_of(check: Callable[[torch.Tensor], object], t: torch.Tensor) -> pg.Report | None:
+    try:
+        check(t)
+    except pg.GuardError as error:
+        return error.report
+    return None
+
+
 def label(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import pyguard_kernels as pg
 from benchmarks.checks import labels_idiom
-from benchmarks.harness import Case, bytes_of, label
+from benchmarks.harness import Case, bytes_of, label, report_of
 from benchmarks.losses import compiled, loss_case
 
 ROUNDS, ROUND_SECONDS = 5, 0.01
@@ -78,12 +78,7 @@ def all_bad(device: str, which: str, name: str) -> Case:
     dtype, ours, _ = CHECKS[which]
     t = torch.randint(20, 200, (1_000_003,), device=device).to(dtype)
 
-    def fail() -> pg.Report | None:
-        try:
-            ours(t)
-        except pg.GuardError as error:
-            return error.report
-        return None
+    fail = partial(report_of, ours, t)
 
     def idiom() -> tuple[int, list[int], list[float]]:
         places = (((t < 0) | (t >= 19)) & (t != 255)).nonzero()

@@ -74,7 +74,11 @@ def _summary(run: Sequence[Progress], records: Records, options: argparse.Namesp
         lines.append(f"  {progress.in_a_line()}{why}")
     headline = [row for stage, row in records.figures if stage == "headline"]
     lines += ["", "Headline timings:", *(f"  {row}" for row in headline)] if headline else []
-    missed = [row for stage, row in records.figures if stage != "headline" and "MISSED" in row]
+    missed = [
+        f"{stage}: {row}"
+        for stage, row in records.figures
+        if stage != "headline" and "MISSED" in row
+    ]
     lines += _some("Other missed targets:", missed, "log.txt")
     lines += _some("Failures:", [f.in_a_line() for f in records.failures], "failures.txt")
     lines += ["", f"The results are in {records.folder}."]
