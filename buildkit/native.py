@@ -88,9 +88,7 @@ class Build:
         for source in sorted(
             [*(self._csrc / "cuda").glob("*.cu"), *(self._csrc / "cuda").glob("*.cpp")]
         ):
-            # Flushing denormals shortens exp; elsewhere it would hide a negative denormal.
-            flush = ["-ftz=true"] if source.name.startswith("cross_entropy") else []
-            self._add(source, "", [*line, *flush])
+            self._add(source, "", line)
 
     def binding_flags(
         self, module: str, cuda_version: str = "", architectures: str = ""

@@ -40,6 +40,8 @@ def take_replayed() -> Sequence[tuple[_Ticket, _Findings | None, int, bool]]: ..
 # The losses fill tensors that the caller allocates. `partials` is float64 of `partials_size`.
 class Unreadable(ValueError): ...
 
+saved_header_size: int  # `saved` holds this many values, and two for each position
+
 def partials_size(input: Tensor, /) -> int: ...
 def cross_entropy_forward(
     input: Tensor,
@@ -65,7 +67,7 @@ def cross_entropy_backward(
     upstream: Tensor,
     gradient: Tensor,
     /,
-) -> None: ...
+) -> _Result: ...  # a failure means that the logits are no longer the forward pass's
 
 # `operands` is (input, target, weight, pos_weight), all of one shape.
 def binary_cross_entropy_forward(

@@ -7,10 +7,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+import pyguard_kernels as pg
 from pyguard_kernels import _native
 from pyguard_kernels.runtime import backend as runtime_backend
 from pyguard_kernels.runtime import pending
 from tests import emulator as emulation
+from tests.emulator.autograd import run_backward_on_device_thread
 
 settings.register_profile(
     "quick",
@@ -46,7 +48,7 @@ class Backend:
 
 
 @pytest.fixture
-def emulator():
+def emulator(monkeypatch):
     """CPU tensors go through the CUDA source, and verdicts arrive only when waited for.
 
     Yields the controls of tests/emulator/runtime.cpp.
@@ -54,8 +56,12 @@ def emulator():
     native, controls = emulation.modules()
     controls.reset(0)
     runtime_backend.native = native
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", run_backward_on_device_thread)
     yield controls
-    runtime_backend.native = _native
+    try:
+        pg.flush()  # a backward pass leaves its fingerprint to be read
+    finally:
+        runtime_backend.native = _native
     assert controls.pushed_contexts() == 0
 
 
@@ -83,4 +89,6 @@ def _seeded_and_nothing_left_pending():
     torch.manual_seed(0)
     yield
     assert runtime_backend.native is _native
+    if HAS_GPU:
+        pg.flush()
     assert pending.ledger.is_idle()

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
+from pyguard_kernels.runtime import pending
 from pyguard_kernels.runtime.kinds import FLOATS, INTEGERS
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +25,15 @@ def report_of(function, *args, **kwargs):
     with pytest.raises(pg.GuardError) as caught:
         function(*args, **kwargs)
     return caught.value.report
+
+
+def flush_until_graphs_are_released():
+    """CUDA tells of a deleted graph on a thread of its own, which no wait is ordered with."""
+    deadline = time.monotonic() + 10
+    pg.flush()
+    while not pending.ledger.is_idle() and time.monotonic() < deadline:
+        time.sleep(0.001)
+        pg.flush()
 
 
 def bits_of(t):

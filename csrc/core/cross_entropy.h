@@ -40,15 +40,17 @@ struct CrossEntropy {
   Predicate valid_labels;
   const void* weight;  // `classes` Reals, or null
   double label_smoothing;
-  // Reals for the backward pass: the mean's denominator, the sum of the class weights, each
-  // position's max, then each position's log-sum. A log-sum is never negative, so its sign bit
-  // marks the positions whose loss is not finite.
+  // Reals for the backward pass: a header, each position's max, then each position's log-sum. A
+  // log-sum is never negative, so its sign bit marks the positions whose loss is not finite.
   void* saved;
   LossOutput loss;  // in the backward pass, the gradient of the loss
 
+  // The header's spare place keeps what follows it aligned to 16 bytes.
+  enum Header { kDenominator, kTotalWeight, kFingerprint, kHeaderSize = 4 };
+
   template <class Real>
   PG_INLINE Real* maxima() const {
-    return static_cast<Real*>(saved) + 2;
+    return static_cast<Real*>(saved) + kHeaderSize;
   }
   template <class Real>
   PG_INLINE Real* log_sums() const {
@@ -56,11 +58,15 @@ struct CrossEntropy {
   }
   template <class Real>
   PG_INLINE Real total_weight() const {
-    return static_cast<const Real*>(saved)[1];
+    return static_cast<const Real*>(saved)[kTotalWeight];
   }
+
+  // The gradient of a position's loss. A mean over no weight is NaN, and teaches nothing.
   template <class Real>
-  PG_INLINE Real denominator() const {
-    return static_cast<const Real*>(saved)[0];
+  PG_INLINE Real upstream_at(int64_t position) const {
+    const Real denominator = static_cast<const Real*>(saved)[kDenominator];
+    const Real upstream = load_float<Real>(loss.values.at(position), loss.values.dtype);
+    return denominator == 0 ? 0 : upstream / denominator;
   }
 
   template <class Real>
@@ -83,11 +89,15 @@ struct CrossEntropy {
                                                 : kBadLabel;
   }
 
+  template <class T>
+  PG_INLINE int classify(T stored) const {
+    return classify(stored, classes, valid_labels.ignore_mask, valid_labels.ignore_bits);
+  }
+
   PG_INLINE int label_at(int64_t position) const {
     const char* const address = target.at(position);
     return visit_integer(target.dtype, [&](auto element) PG_LAMBDA {
-      return classify(load<typename decltype(element)::Type>(address), classes,
-                      valid_labels.ignore_mask, valid_labels.ignore_bits);
+      return classify(load<typename decltype(element)::Type>(address));
     });
   }
 
@@ -111,63 +121,107 @@ struct CrossEntropy {
   }
 
   PG_INLINE Conclusion conclude(const Totals& totals, double weight_sum) const {
-    const double denominator = loss.reduction == Reduction::kMean ? totals.weight : 1;
-    char* const header = static_cast<char*>(saved);
-    store_real(header, real_dtype(), denominator);
-    store_real(header + format_of(real_dtype()).bytes, real_dtype(), weight ? weight_sum : classes);
-    const bool bad_label = totals.suspects >> kTarget & 1;
-    const bool overflows = loss.store_overflows(bad_label ? NAN : totals.loss, denominator);
-    if (bad_label) return {Verdict::kRejected, kTarget};
+    if (totals.suspects >> kTarget & 1) return {Verdict::kRejected, kTarget};
     if (totals.suspects && !loss.allow_nonfinite) {
       return {Verdict::kRejected, magnitude(weight_sum) < INFINITY ? kLogits : kWeight};
     }
-    if (denominator == 0) return {Verdict::kEmptyMean, kTarget};
-    return {overflows ? Verdict::kTotalOverflow : Verdict::kClean, kLoss};
+    if (denominator(totals) == 0) return {Verdict::kEmptyMean, kTarget};
+    return {loss.overflows(total(totals)) ? Verdict::kTotalOverflow : Verdict::kClean, kLoss};
   }
 
-  PG_INLINE int64_t extent(int subject) const { return subject == kWeight ? classes : positions; }
+  PG_INLINE void store(const Totals& totals, double weight_sum) const {
+    store_real(saved_at(kDenominator), real_dtype(), denominator(totals));
+    store_real(saved_at(kTotalWeight), real_dtype(), weight ? weight_sum : classes);
+    PG_NO_UNROLL
+    for (int place = kFingerprint; place < kHeaderSize; ++place)
+      store_real(saved_at(place), real_dtype(), 0.0);
+    memcpy(saved_at(kFingerprint), &totals.fingerprint, sizeof(totals.fingerprint));
+    loss.store_total(total(totals));
+  }
 
-  PG_INLINE void inspect(int subject, int64_t index, Findings& findings) const {
-    const char* address = nullptr;
-    DType dtype = target.dtype;
-    Predicate predicate = valid_labels;
-    if (subject == kTarget) {
-      address = target.at(index);
-    } else if (subject == kWeight) {
-      address = weight_address(index);
-      dtype = real_dtype();
-      predicate = finite_floats(format_of(dtype));
-    } else {
-      const Format real = format_of(real_dtype());
-      const char* const log_sum =
-          static_cast<const char*>(saved) + (2 + positions + index) * real.bytes;
-      const int label = label_at(index);
-      if (label < 0 || !(load_bits(log_sum, real.bytes) & real.sign_bit())) return;
-      const char* const row = logits.rows.at(index);
-      const int64_t culprit = class_to_blame(row, label);
-      address = row + culprit * logits.class_stride;
-      dtype = logits.rows.dtype;
-      predicate = rejects_everything();
-      index = (index / positions_per_item * classes + culprit) * positions_per_item +
-              index % positions_per_item;
-    }
-    findings.inspect(address, dtype, predicate, index);
+  // The gradient is that of the logits as they are now, which must be as they were.
+  PG_INLINE Conclusion conclude_backward(uint32_t fingerprint) const {
+    const bool is_same = fingerprint == load<uint32_t>(saved_at(kFingerprint));
+    return {is_same ? Verdict::kClean : Verdict::kLogitsEdited, kLogits};
+  }
+
+  PG_INLINE Evidence evidence(int subject) const {
+    if (subject == kTarget) return {positions, target.dtype, valid_labels};
+    if (subject == kWeight) return {classes, real_dtype(), finite_floats(format_of(real_dtype()))};
+    return {positions, logits.rows.dtype, rejects_everything()};
+  }
+
+  template <class Math>
+  PG_INLINE Exhibit exhibit(int subject, int64_t index) const {
+    if (subject != kLogits) return {address_of(subject, index), index};
+    return has_bad_loss(index) ? blamed_logit(index, least_blame(index, 0, 1)) : Exhibit{};
+  }
+
+  PG_INLINE const char* address_of(int subject, int64_t position) const {
+    if (subject != kLogits)
+      return subject == kTarget ? target.at(position) : weight_address(position);
+    const int64_t plane = position / positions_per_item;
+    return logits.rows.at(plane / classes * positions_per_item + position % positions_per_item) +
+           plane % classes * logits.class_stride;
+  }
+
+  PG_INLINE bool has_bad_loss(int64_t position) const {
+    const Format real = format_of(real_dtype());
+    return load_bits(saved_at(kHeaderSize + positions + position), real.bytes) & real.sign_bit();
+  }
+
+  // The logit to blame for a bad loss is the one with the least of these: the first NaN or +inf;
+  // else the label's if it is -inf; else the first -inf that smoothing counts; else the label's.
+  using Blame = uint64_t;  // the place in that list, then the class
+  static constexpr Blame kNoBlame = ~Blame{0};
+
+  // Over the classes first, first + step, ..., so that several threads can share a row.
+  PG_INLINE Blame least_blame(int64_t position, int first, int step) const {
+    constexpr int kTogether = 8;  // loads in flight
+    const auto blame = [](Blame place, int c) { return place << 32 | c; };
+    const int label = label_at(position);
+    const char* const row = logits.rows.at(position);
+    return visit_float(logits.rows.dtype, [&](auto element) PG_LAMBDA {
+      using T = typename decltype(element)::Type;
+      Blame least = blame(3, label);
+      PG_NO_UNROLL
+      for (int group = first; group < classes && least >= blame(1, 0); group += kTogether * step) {
+        T values[kTogether];
+        PG_UNROLL
+        for (int i = 0; i < kTogether; ++i)
+          values[i] = load<T>(row + lesser(group + i * step, classes - 1) * logits.class_stride);
+        PG_UNROLL
+        for (int i = 0; i < kTogether; ++i) {
+          const int c = lesser(group + i * step, classes - 1);
+          const RealOf<T> logit = values[i];
+          if (!(logit < INFINITY)) least = lesser(least, blame(0, c));
+          if (logit == -INFINITY && (c == label || smooths()))
+            least = lesser(least, blame(c == label ? 1 : 2, c));
+        }
+      }
+      return least;
+    });
+  }
+
+  PG_INLINE Exhibit blamed_logit(int64_t position, Blame blame) const {
+    const int64_t c = uint32_t(blame);
+    return {logits.rows.at(position) + c * logits.class_stride,
+            (position / positions_per_item * classes + c) * positions_per_item +
+                position % positions_per_item};
   }
 
  private:
-  // The first NaN or +inf; else a -inf that the loss depends on; else the label's own logit.
-  PG_INLINE int class_to_blame(const char* row, int label) const {
-    int blamed = label;
-    bool found_minus_inf = false;
-    for (int c = 0; c < classes; ++c) {
-      const double logit = load_real<double>(row + c * logits.class_stride, logits.rows.dtype);
-      if (!(logit < INFINITY)) return c;
-      if (logit == -INFINITY && (c == label || (smooths() && !found_minus_inf))) {
-        blamed = c;
-        found_minus_inf = true;
-      }
-    }
-    return blamed;
+  PG_INLINE char* saved_at(int64_t place) const {
+    return static_cast<char*>(saved) + place * format_of(real_dtype()).bytes;
+  }
+
+  PG_INLINE double denominator(const Totals& totals) const {
+    return loss.reduction == Reduction::kMean ? totals.weight : 1;
+  }
+
+  PG_INLINE double total(const Totals& totals) const {
+    const bool is_undefined = (totals.suspects >> kTarget & 1) || denominator(totals) == 0;
+    return is_undefined ? NAN : totals.loss / denominator(totals);
   }
 };
 

@@ -27,6 +27,15 @@ struct Layout {
     return total + index * stride[dim];
   }
 
+  // The inverse of offset(), where the offsets are a permutation of the indices.
+  PG_INLINE int64_t index_of(int64_t offset) const {
+    int64_t index = 0;
+    PG_NO_UNROLL
+    for (int dim = ndim - 1; dim >= 0; --dim)
+      index = index * size[dim] + (size[dim] > 1 ? offset / stride[dim] % size[dim] : 0);
+    return index;
+  }
+
   PG_INLINE bool is_flat(int64_t step) const { return ndim == 1 && stride[0] == step; }
 
   // Calls visit(offset, done, length) for each piece of [begin, begin + count) that lies along the

@@ -1,7 +1,7 @@
 // What the fused losses share: reductions, and how a forward pass ends.
 //
-// A loss is a struct with conclude(), extent() and inspect(). Each back end adds up Totals, calls
-// conclude(), and on a failure calls inspect() for every index below extent().
+// Each back end adds up Totals, asks the loss to conclude() and store(), and on a failure reads
+// what the loss offers as evidence() against the tensor at fault.
 #pragma once
 
 #include <cmath>
@@ -16,11 +16,25 @@ enum class Reduction : int32_t { kNone, kMean, kSum };
 struct Totals {
   double loss;
   double weight;
-  uint64_t suspects;  // bit i: the call's tensor i is at fault
+  uint32_t suspects;     // bit i: the call's tensor i is at fault
+  uint32_t fingerprint;  // of the logits: a wrapping sum, of terms that each back end chooses
 
   PG_INLINE Totals operator+(const Totals& other) const {
-    return {loss + other.loss, weight + other.weight, suspects | other.suspects};
+    return {loss + other.loss, weight + other.weight, suspects | other.suspects,
+            fingerprint + other.fingerprint};
   }
+};
+
+// How the tensor at fault is read: `extent` indices, each of which may yield one element.
+struct Evidence {
+  int64_t extent;
+  DType dtype;
+  Predicate predicate;
+};
+
+struct Exhibit {
+  const char* address;  // null where the index yields nothing
+  int64_t position;     // row-major, in the tensor at fault
 };
 
 struct Conclusion {
@@ -50,19 +64,39 @@ PG_INLINE V not_a_number() {
   return splat<V>(NAN);
 }
 
-// The functions that the formulas need, for one value at a time.
+// log(1 + y) for y in [-1/2, 1], as 2 atanh(s) with s = y / (2 + y). Writing 2 s as y - s y keeps
+// the leading term exact.
+template <class Real, int kTerms = sizeof(Real) == 4 ? 6 : 15, class V>
+PG_INLINE V log1p_series(V y, V s) {
+  const V square = s * s;
+  V series = splat<V>(2.0 / (2 * kTerms + 1));
+  PG_UNROLL
+  for (int term = kTerms - 1; term >= 1; --term)
+    series = series * square + Real(2.0 / (2 * term + 1));
+  return y + s * (series * square - y);
+}
+
+// What the formulas ask of a Math, here for one value at a time from the C library.
 struct ScalarMath {
-#ifdef __CUDA_ARCH__
-  // One multiply and one hardware exp2. Its error grows with |x|, as does the rounding of x itself.
-  static PG_INLINE float exp_nonpositive(float x) { return __expf(x); }
-#else
   static PG_INLINE float exp_nonpositive(float x) { return ::expf(x); }
-#endif
   static PG_INLINE double exp_nonpositive(double x) { return ::exp(x); }
   static PG_INLINE float log(float x) { return ::logf(x); }
   static PG_INLINE double log(double x) { return ::log(x); }
-  static PG_INLINE float log1p(float x) { return ::log1pf(x); }
-  static PG_INLINE double log1p(double x) { return ::log1p(x); }
+  // For x in [0, 1/2].
+  template <class Real>
+  static PG_INLINE Real log_of_small(Real x) {
+    return log(x);
+  }
+  // For y in [-1/2, 1].
+  template <class Real>
+  static PG_INLINE Real log1p(Real y) {
+    return log1p_series<Real>(y, y / (2 + y));
+  }
+  // For b in [1e-12, 4].
+  template <class Real>
+  static PG_INLINE Real divide(Real a, Real b) {
+    return a / b;
+  }
 };
 
 // The least magnitude that is stored as Inf.
@@ -88,18 +122,20 @@ struct LossOutput {
     return reduction == Reduction::kNone ? overflow_limit(values.dtype) : INFINITY;
   }
 
-  // Stores the mean or the sum, and says whether it overflowed on the way.
-  PG_INLINE bool store_overflows(double loss, double denominator) const {
-    if (reduction == Reduction::kNone) return false;
-    store_real(values.data, values.dtype,
-               reduction == Reduction::kMean ? loss / denominator : loss);
-    return !allow_nonfinite &&
-           !(magnitude(load_real<double>(values.data, values.dtype)) < INFINITY);
+  // Whether a mean or a sum of finite terms is to be reported for not being finite when stored.
+  PG_INLINE bool overflows(double total) const {
+    if (reduction == Reduction::kNone || allow_nonfinite) return false;
+    const double rounded = values.dtype == DType::kFloat64 ? total : float(total);
+    return !(magnitude(rounded) < overflow_limit(values.dtype));
+  }
+
+  PG_INLINE void store_total(double total) const {
+    if (reduction != Reduction::kNone) store_real(values.data, values.dtype, total);
   }
 };
 
 // The lowest set bit: tensors are numbered by how much they explain.
-PG_INLINE int first_suspect(uint64_t suspects) {
+PG_INLINE int first_suspect(uint32_t suspects) {
   int subject = 0;
   while (!(suspects >> subject & 1)) ++subject;
   return subject;

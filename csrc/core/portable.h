@@ -38,10 +38,10 @@ PG_INLINE To bit_cast(const From& from) {
   return to;
 }
 
-// Host memory may be unaligned (NumPy records); device memory never is.
+// Host memory may be unaligned (NumPy records); device memory must not be.
 template <class T>
 PG_INLINE T load(const void* address) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(PG_EMULATED_DEVICE)
   return *static_cast<const T*>(address);
 #else
   T value;
@@ -52,7 +52,7 @@ PG_INLINE T load(const void* address) {
 
 template <class T>
 PG_INLINE void store(void* address, const T& value) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(PG_EMULATED_DEVICE)
   *static_cast<T*>(address) = value;
 #else
   memcpy(address, &value, sizeof(T));

@@ -23,8 +23,13 @@ struct Predicate {
   bool whole_floats = false;  // floats that must also be whole numbers
   bool accepts_all = false;   // the dtype cannot hold a bad value
 
-  PG_INLINE bool rejects(uint64_t bits, Format format) const;
-  PG_INLINE bool ignores(uint64_t bits) const { return (bits & ignore_mask) == ignore_bits; }
+  // Bits is uint64_t, or uint32_t for an element that is no wider.
+  template <class Bits>
+  PG_INLINE bool rejects(Bits bits, Format format) const;
+  template <class Bits>
+  PG_INLINE bool ignores(Bits bits) const {
+    return (bits & Bits(ignore_mask)) == Bits(ignore_bits);
+  }
 };
 
 PG_INLINE Predicate finite_floats(Format format) {
@@ -71,9 +76,11 @@ struct LaneTest {
   }
 };
 
-PG_INLINE bool Predicate::rejects(uint64_t bits, Format format) const {
-  const LaneTest<uint64_t> test(*this);
-  return whole_floats ? test.rejects<true>(bits, format) : test.rejects<false>(bits, format);
+template <class Bits>
+PG_INLINE bool Predicate::rejects(Bits bits, Format format) const {
+  const LaneTest<Bits> test(*this);
+  return format.is_float() && whole_floats ? test.template rejects<true>(bits, format)
+                                           : test.template rejects<false>(bits, format);
 }
 
 // Calls visit(element, whole_floats) with the constants that a scan loop is compiled for: four

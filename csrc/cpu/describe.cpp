@@ -11,7 +11,7 @@ class Tallies {
  public:
   Tallies(const Predicate& predicate, Findings& findings)
       : predicate_(predicate), findings_(findings) {
-    for (Entry& entry : entries_) entry = {0, 0, predicate.rejects(0, format_of(kDType))};
+    for (Entry& entry : entries_) entry = {0, 0, predicate.rejects(uint64_t{0}, format_of(kDType))};
   }
 
   ~Tallies() {
@@ -39,7 +39,8 @@ class Tallies {
   };
 
   PG_INLINE void flush(const Entry& entry) {
-    if (entry.times) findings_.tally(entry.bits, kDType, predicate_, entry.times);
+    if (entry.times)
+      findings_.tally.add(entry.bits, format_of(kDType), predicate_, findings_, entry.times);
   }
 
   const Predicate predicate_;

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include <numeric>
+
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 
@@ -22,6 +24,15 @@ struct Tasks {
       work(task, task * size, lesser(size, extent - task * size));
     });
   }
+
+  template <class Work>
+  auto sum(int threads, Work&& work) const {
+    using Part = decltype(work(0, 0));
+    std::vector<Part> parts(count());
+    run(threads,
+        [&](int64_t task, int64_t begin, int64_t size) { parts[task] = work(begin, size); });
+    return std::accumulate(parts.begin(), parts.end(), Part{});
+  }
 };
 
 Tasks tasks_of(const CrossEntropy& problem) {
@@ -37,14 +48,8 @@ Tasks tasks_of(const BinaryCrossEntropy& problem) { return {problem.count, kTask
 
 template <class Loss>
 Totals add_up(const Loss& problem, Forward<Loss>* kernel, int threads) {
-  const Tasks tasks = tasks_of(problem);
-  std::vector<Totals> parts(tasks.count());
-  tasks.run(threads, [&](int64_t task, int64_t begin, int64_t count) {
-    parts[task] = kernel(problem, begin, count);
-  });
-  Totals totals{};
-  for (const Totals& part : parts) totals = totals + part;
-  return totals;
+  return tasks_of(problem).sum(
+      threads, [&](int64_t begin, int64_t count) { return kernel(problem, begin, count); });
 }
 
 template <class Loss>
@@ -52,14 +57,19 @@ Outcome outcome_of(const Loss& problem, Conclusion conclusion, int threads) {
   Outcome outcome{conclusion.verdict, conclusion.subject, {}};
   outcome.findings.clear();
   if (!conclusion.needs_findings()) return outcome;
-  outcome.findings = describe_in_parts(problem.extent(conclusion.subject), threads,
-                                       [&](int64_t begin, int64_t count) {
-                                         Findings findings;
-                                         findings.clear();
-                                         for (int64_t index = begin; index < begin + count; ++index)
-                                           problem.inspect(conclusion.subject, index, findings);
-                                         return findings;
-                                       });
+  const Evidence evidence = problem.evidence(conclusion.subject);
+  outcome.findings = describe_in_parts(evidence.extent, threads, [&](int64_t begin, int64_t count) {
+    Findings findings;
+    findings.clear();
+    for (int64_t index = begin; index < begin + count; ++index) {
+      const Exhibit exhibit = problem.template exhibit<ScalarMath>(conclusion.subject, index);
+      if (!exhibit.address) continue;
+      const uint64_t bits = load_value_bits(exhibit.address, evidence.dtype);
+      if (findings.tally.add(bits, format_of(evidence.dtype), evidence.predicate, findings))
+        findings.locate({exhibit.position, bits});
+    }
+    return findings;
+  });
   return outcome;
 }
 
@@ -68,20 +78,22 @@ Outcome outcome_of(const Loss& problem, Conclusion conclusion, int threads) {
 Outcome forward(const CrossEntropy& problem, int threads) {
   const Totals totals = add_up(problem, kernels().cross_entropy_forward, threads);
   const double weight_sum = problem.needs_weight_sum(totals) ? problem.sum_weights(0, 1) : 0;
+  problem.store(totals, weight_sum);
   return outcome_of(problem, problem.conclude(totals, weight_sum), threads);
 }
 
 Outcome forward(const BinaryCrossEntropy& problem, int threads) {
-  return outcome_of(
-      problem, problem.conclude(add_up(problem, kernels().binary_cross_entropy_forward, threads)),
-      threads);
+  const Totals totals = add_up(problem, kernels().binary_cross_entropy_forward, threads);
+  problem.store(totals);
+  return outcome_of(problem, problem.conclude(totals), threads);
 }
 
-void backward(const CrossEntropy& problem, const ClassScores& gradient, int threads) {
+Outcome backward(const CrossEntropy& problem, const ClassScores& gradient, int threads) {
   const auto kernel = kernels().cross_entropy_backward;
-  tasks_of(problem).run(threads, [&](int64_t, int64_t begin, int64_t count) {
-    kernel(problem, gradient, begin, count);
+  const uint32_t fingerprint = tasks_of(problem).sum(threads, [&](int64_t begin, int64_t count) {
+    return kernel(problem, gradient, begin, count);
   });
+  return outcome_of(problem, problem.conclude_backward(fingerprint), threads);
 }
 
 void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int threads) {

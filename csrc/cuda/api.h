@@ -42,13 +42,21 @@ bool is_listable(const Scan& scan);
 Ticket scan_finite_list(const std::vector<Scan>& scans, Stream stream,
                         std::vector<Subject> subjects);
 
-// A forward pass has one partial result for each block, in device memory that the caller provides.
-inline constexpr int kMaxPartials = 4096;
-Ticket forward(const CrossEntropy& problem, Totals* partials, Stream stream,
+// What the blocks of a forward pass leave, in device memory that the caller provides.
+struct Partials {
+  static constexpr int kMost = 4096;
+  enum Sign : uint8_t { kHasSuspects = 1, kHasWeight = 2 };
+
+  Totals totals[kMost];
+  uint8_t signs[kMost];  // enough of the totals to foresee a failure, and quicker to read
+};
+
+Ticket forward(const CrossEntropy& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects);
-Ticket forward(const BinaryCrossEntropy& problem, Totals* partials, Stream stream,
+Ticket forward(const BinaryCrossEntropy& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects);
-void backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream);
+Ticket backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream,
+                std::vector<Subject> subjects);
 void backward(const BinaryCrossEntropy& problem, const Operand& gradient, Stream stream);
 
 // The ticket that must arrive before another launch finds a free slot, or 0.

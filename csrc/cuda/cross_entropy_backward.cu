@@ -1,7 +1,11 @@
 // One launch: reads each logit once more and writes its gradient. A position that is not counted
-// gets zeros. The incoming gradient is read on the device, so nothing waits.
-#include "cuda/loss.cuh"
+// gets zeros. The incoming gradient is read on the device, so nothing waits. The last block to
+// finish publishes whether the logits still had the forward pass's fingerprint.
+#include "cuda/collectives.cuh"
+#include "cuda/fingerprint.cuh"
+#include "cuda/math.cuh"
 #include "cuda/planes.cuh"
+#include "cuda/report.cuh"
 
 namespace pg::cuda {
 namespace {
@@ -9,16 +13,21 @@ namespace {
 constexpr int kRowThreads = 256;
 constexpr int kLoads = 4;  // packets or planes in flight for each thread
 constexpr int kMostTileRows = 512;
-constexpr int kClassesPerBlock =
-    32;  // of planes; splitting the classes keeps small images parallel
+// Of planes. Splitting the classes keeps small images parallel.
+constexpr int kClassesPerBlock = 32;
+// Enough waves to even out the last one, and few enough that each block's atomic is nothing.
+constexpr int kMostBlocks = 1 << 14;
 
 template <class Real>
 struct Position {
-  SoftmaxGradient<Real, ScalarMath> gradient;
+  SoftmaxGradient<Real, DeviceMath> gradient;
   int label;
+  uint32_t key;
 
   template <bool kSmooth>
-  __device__ __forceinline__ Real at(const CrossEntropy& problem, Real logit, int c) const {
+  __device__ __forceinline__ Real at(const CrossEntropy& problem, Real logit, int c,
+                                     uint32_t& print) const {
+    if (label >= 0) print += print_of(logit, key, c);
     const Real value =
         gradient.template at<kSmooth>(logit, c == label, kSmooth ? problem.weight_of<Real>(c) : 0);
     return label >= 0 ? value : 0;
@@ -26,50 +35,64 @@ struct Position {
 };
 
 template <class Real>
-__device__ __forceinline__ Position<Real> read_position(const CrossEntropy& problem,
-                                                        int64_t position, int label,
-                                                        Real upstream) {
-  return {SoftmaxGradient<Real, ScalarMath>::of(
-              problem.maxima<Real>()[position], magnitude(problem.log_sums<Real>()[position]),
-              upstream, problem.weight_of<Real>(greater(label, 0)), problem.total_weight<Real>(),
-              problem.smoothing<Real>()),
-          label};
+__device__ __forceinline__ Position<Real> make_position(const CrossEntropy& problem,
+                                                        int64_t position, int label, Real max,
+                                                        Real log_sum, Real upstream) {
+  return {SoftmaxGradient<Real, DeviceMath>::of(
+              max, magnitude(log_sum), upstream, problem.weight_of<Real>(greater(label, 0)),
+              problem.total_weight<Real>(), problem.smoothing<Real>()),
+          label, position_key(position)};
 }
 
-template <class Real>
-__device__ __forceinline__ Real read_upstream(const CrossEntropy& problem, int64_t position) {
-  return load_float<Real>(problem.loss.values.at(position), problem.loss.values.dtype) /
-         problem.denominator<Real>();
+// Every thread of the grid calls it, last of all.
+__device__ __forceinline__ void hand_in_print(const CrossEntropy& problem, uint32_t print,
+                                              const Receipt& receipt) {
+  print = sum_team(print, blockDim.x);
+  if (threadIdx.x != 0) return;
+  // The sum and the count are one word, so they need no fence.
+  const Word mine = Word{print} << 32 | 1;
+  const Word all = atomicAdd(&receipt.scratch->handed_in, mine) + mine;
+  if (uint32_t(all) != gridDim.x * gridDim.y) return;
+  store_relaxed(&receipt.scratch->handed_in, 0);
+  const Conclusion conclusion = problem.conclude_backward(all >> 32);
+  publish(receipt, {conclusion.verdict, conclusion.subject}, nullptr);
 }
 
 template <class T, bool kSmooth, bool kPackets>
-__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
+__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 || kSmooth ? 3 : 4)
     backward_planes(const __grid_constant__ CrossEntropy problem,
-                    const __grid_constant__ ClassScores gradient, int classes_per_block) {
+                    const __grid_constant__ ClassScores gradient, int classes_per_block,
+                    const __grid_constant__ Receipt receipt) {
   using Real = RealOf<T>;
   using Planes = ThreadPlanes<T, kPackets>;
   constexpr int kPositions = Planes::kPositions, kTile = kPlaneThreads * kPositions;
   const int first_class = blockIdx.y * classes_per_block;
   const int end_class = lesser(first_class + classes_per_block, problem.classes);
-  const Real shared_upstream = read_upstream<Real>(problem, 0);
+  const Real shared_upstream = problem.upstream_at<Real>(0);
+  uint32_t print = 0;
   PG_NO_UNROLL
   for (int64_t start = int64_t{blockIdx.x} * kTile; start < problem.positions;
        start += int64_t{gridDim.x} * kTile) {
     const Planes logits(problem.logits, start, problem.positions),
         results(gradient, start, problem.positions);
-    int64_t indices[kPositions];
+    // Before the labels, whose first use waits for memory.
+    const auto maxima = logits.read_saved(problem.maxima<Real>());
+    const auto log_sums = logits.read_saved(problem.log_sums<Real>());
     int labels[kPositions];
+    logits.read_labels(problem, labels);
+    Real upstream[kPositions];
+    PG_UNROLL
+    for (Real& value : upstream) value = shared_upstream;
+    if (problem.loss.reduction == Reduction::kNone) {
+      PG_UNROLL
+      for (int i = 0; i < kPositions; ++i)
+        upstream[i] = problem.upstream_at<Real>(logits.position(i));
+    }
     Position<Real> positions[kPositions];
     PG_UNROLL
-    for (int i = 0; i < kPositions; ++i)
-      indices[i] = lesser(start + logits.place_in_tile(i), problem.positions - 1);
-    read_labels(problem, indices, labels);
-    PG_UNROLL
     for (int i = 0; i < kPositions; ++i) {
-      const bool is_reduced = problem.loss.reduction != Reduction::kNone;
-      positions[i] =
-          read_position(problem, indices[i], labels[i],
-                        is_reduced ? shared_upstream : read_upstream<Real>(problem, indices[i]));
+      positions[i] = make_position(problem, logits.position(i), labels[i], maxima.at[i],
+                                   log_sums.at[i], upstream[i]);
     }
     for_each_group<kLoads>(first_class, end_class, [&](int first, auto size) {
       constexpr int kSize = decltype(size)::value;
@@ -80,13 +103,14 @@ __global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
       for (int plane = 0; plane < kSize; ++plane) {
         PG_UNROLL
         for (int i = 0; i < kPositions; ++i) {
-          values[plane].at[i] =
-              T(positions[i].template at<kSmooth>(problem, values[plane].at[i], first + plane));
+          values[plane].at[i] = T(positions[i].template at<kSmooth>(problem, values[plane].at[i],
+                                                                    first + plane, print));
         }
         results.write(first + plane, values[plane]);
       }
     });
   }
+  hand_in_print(problem, print, receipt);
 }
 
 template <class Real>
@@ -105,11 +129,13 @@ struct RowTiling {
 template <class T, bool kSmooth>
 __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
     backward_rows(const __grid_constant__ CrossEntropy problem,
-                  const __grid_constant__ ClassScores gradient, RowTiling tiling) {
+                  const __grid_constant__ ClassScores gradient, RowTiling tiling,
+                  const __grid_constant__ Receipt receipt) {
   using Real = RealOf<T>;
   constexpr int kSize = Packet<T>::kSize;
   Position<Real>* const positions = block_shared<TilePositions<Real>>().at;
   const int classes = problem.classes;
+  uint32_t print = 0;
   PG_NO_UNROLL
   for (int64_t tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
     const int64_t start = tile / tiling.pieces * tiling.rows;
@@ -117,8 +143,11 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
     const int rows = lesser<int64_t>(problem.positions - start, tiling.rows);
     __syncthreads();  // the previous tile's positions have been read
     for (int row = threadIdx.x; row < rows; row += kRowThreads) {
-      positions[row] = read_position(problem, start + row, problem.label_at(start + row),
-                                     read_upstream<Real>(problem, start + row));
+      const int64_t position = start + row;
+      const Real max = problem.maxima<Real>()[position],
+                 log_sum = problem.log_sums<Real>()[position];
+      positions[row] = make_position(problem, position, problem.label_at(position), max, log_sum,
+                                     problem.upstream_at<Real>(position));
     }
     __syncthreads();  // this one's have been written
 
@@ -152,7 +181,8 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
         if (c + kSize <= classes) {
           PG_UNROLL
           for (int j = 0; j < kSize; ++j)
-            values[i].at[j] = T(position.template at<kSmooth>(problem, values[i].at[j], c + j));
+            values[i].at[j] =
+                T(position.template at<kSmooth>(problem, values[i].at[j], c + j, print));
         } else {
           PG_UNROLL
           for (int j = 0; j < kSize; ++j, ++c) {
@@ -160,7 +190,7 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
               c = 0;
               position = positions[++row];
             }
-            values[i].at[j] = T(position.template at<kSmooth>(problem, values[i].at[j], c));
+            values[i].at[j] = T(position.template at<kSmooth>(problem, values[i].at[j], c, print));
           }
         }
         store_packet(result + index * sizeof(T), values[i]);
@@ -169,14 +199,17 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 8 ? 2 : 4)
     if (int(threadIdx.x) < run.loose) {
       const int index = run.loose_element(threadIdx.x), row = index / classes;
       const Real logit = load<T>(source + index * sizeof(T));
-      store(result + index * sizeof(T), T(positions[row].template at<kSmooth>(
-                                            problem, logit, first_class + index - row * classes)));
+      store(result + index * sizeof(T),
+            T(positions[row].template at<kSmooth>(problem, logit,
+                                                  first_class + index - row * classes, print)));
     }
   }
+  hand_in_print(problem, print, receipt);
 }
 
 template <class T, bool kSmooth>
-void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Stream stream) {
+void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Stream stream,
+                 const Receipt& receipt) {
   const int classes = problem.classes;
   const bool is_flat = problem.logits.is_row_major(classes) && gradient.is_row_major(classes);
   if (is_flat || (problem.logits.has_adjacent_classes() && gradient.has_adjacent_classes() &&
@@ -191,19 +224,19 @@ void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Strea
     tiling.classes = lesser(classes, kTileElements);
     tiling.pieces = ceil_div(classes, tiling.classes);
     tiling.tiles = ceil_div(problem.positions, tiling.rows) * tiling.pieces;
-    return launch(backward_rows<T, kSmooth>, grid_for(tiling.tiles, kMaxBackwardBlocks),
-                  kRowThreads, stream, problem, gradient, tiling);
+    return launch(backward_rows<T, kSmooth>, grid_for(tiling.tiles, kMostBlocks), kRowThreads,
+                  stream, problem, gradient, tiling, receipt);
   }
   const int slices =
       lesser<int64_t>(ceil_div(classes, kClassesPerBlock), 65535);  // CUDA's limit on gridDim.y
   const int classes_per_block = ceil_div(classes, slices);
   const auto launch_tiles = [&](auto kernel, int positions_per_thread) {
     const int tile = kPlaneThreads * positions_per_thread;
-    const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMaxBackwardBlocks),
+    const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMostBlocks / slices),
                     ceil_div(classes, classes_per_block));
-    launch(kernel, grid, kPlaneThreads, stream, problem, gradient, classes_per_block);
+    launch(kernel, grid, kPlaneThreads, stream, problem, gradient, classes_per_block, receipt);
   };
-  if (has_packet_planes(problem.logits) && has_packet_planes(gradient)) {
+  if (has_packet_planes(problem) && has_packet_planes(gradient)) {
     launch_tiles(backward_planes<T, kSmooth, true>, ThreadPlanes<T, true>::kPositions);
   } else {
     launch_tiles(backward_planes<T, kSmooth, false>, ThreadPlanes<T, false>::kPositions);
@@ -212,11 +245,13 @@ void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Strea
 
 }  // namespace
 
-void backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream) {
-  const OnDevice on(stream.device);
-  visit_variant(problem, [&](auto element, auto smooths) {
-    backward_as<typename decltype(element)::Type, decltype(smooths)::value>(problem, gradient,
-                                                                            stream);
+Ticket backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream,
+                std::vector<Subject> subjects) {
+  return submit(stream, std::move(subjects), [&](const OnDevice&, const Receipt& receipt) {
+    visit_variant(problem, [&](auto element, auto smooths) {
+      backward_as<typename decltype(element)::Type, decltype(smooths)::value>(problem, gradient,
+                                                                              stream, receipt);
+    });
   });
 }
 

@@ -13,6 +13,7 @@ constexpr int kMaxDevices = 128;  // torch's device index is a signed byte
 struct Device {
   std::atomic<CUcontext> context;
   int multiprocessors;
+  Scratch* scratch;
 };
 
 Device devices[kMaxDevices];
@@ -51,6 +52,7 @@ void require_success(cudaError_t status) {
     case cudaErrorCallRequiresNewerDriver:
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
+    case cudaErrorInvalidSymbol:
     case cudaErrorUnsupportedPtxVersion:
     case cudaErrorJitCompilerNotFound:
       throw Unserved(cudaGetErrorString(status));
@@ -59,9 +61,8 @@ void require_success(cudaError_t status) {
   }
 }
 
-OnDevice::OnDevice(int ordinal) {
+OnDevice::OnDevice(int ordinal) : ordinal_(ordinal) {
   const Device& device = open_device(ordinal);
-  multiprocessors_ = device.multiprocessors;
   CUcontext current;
   require_driver_success(driver().get_current(&current));
   pushed_ = current != device.context;
@@ -71,6 +72,14 @@ OnDevice::OnDevice(int ordinal) {
 OnDevice::~OnDevice() {
   CUcontext popped;
   if (pushed_) driver().pop(&popped);
+}
+
+int OnDevice::multiprocessors() const { return devices[ordinal_].multiprocessors; }
+
+Scratch* OnDevice::scratch() const {
+  Scratch*& scratch = devices[ordinal_].scratch;
+  if (!scratch) scratch = find_scratch();
+  return scratch;
 }
 
 std::vector<int> devices_in_use() {

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "cuda/api.h"
+#include "cuda/scratch.h"
 
 namespace pg::cuda {
 
@@ -18,11 +19,12 @@ class OnDevice {
   ~OnDevice();
   OnDevice(const OnDevice&) = delete;
 
-  int multiprocessors() const { return multiprocessors_; }
+  int multiprocessors() const;
+  Scratch* scratch() const;  // not thread-safe
 
  private:
   bool pushed_;
-  int multiprocessors_;
+  int ordinal_;
 };
 
 // Permits, for a scope, the calls that a graph capture on any thread would otherwise forbid.

@@ -1,7 +1,7 @@
 // Sixteen bytes: what one thread moves in one instruction.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/layout.h"
 #include "cuda/platform.cuh"
 
 namespace pg::cuda {
@@ -14,8 +14,26 @@ struct alignas(kPacketBytes) Packet {
   T at[kSize];
 };
 
+// kSize adjacent Ts, which the compiler moves with the widest instructions that fit.
+template <class T, int kSize>
+struct alignas(sizeof(T) * kSize < kPacketBytes ? sizeof(T) * kSize : kPacketBytes) Adjacent {
+  T at[kSize];
+};
+
 PG_INLINE bool is_packet_aligned(const void* address) {
   return uintptr_t(address) % kPacketBytes == 0;
+}
+
+PG_INLINE bool is_flat_and_aligned(const Operand& operand) {
+  return operand.is_flat() && is_packet_aligned(operand.data);
+}
+
+// Through words, since the compiler would load narrow Ts one by one.
+template <class T, int kSize>
+__device__ __forceinline__ Adjacent<T, kSize> load_adjacent(const void* address) {
+  constexpr int kBytes = sizeof(T) * kSize;
+  using Words = Adjacent < Unsigned<kBytes<4 ? kBytes : 4>, (kBytes + 3) / 4>;
+  return bit_cast<Adjacent<T, kSize>>(load<Words>(address));
 }
 
 template <class T>

@@ -17,6 +17,26 @@ inline bool has_packet_planes(const ClassScores& scores) {
   return scores.has_adjacent_positions() && offsets % kPacketBytes == 0;
 }
 
+// The same of what the forward pass saves.
+inline bool has_packet_planes(const CrossEntropy& problem) {
+  return has_packet_planes(problem.logits) && is_packet_aligned(problem.saved);
+}
+
+// The labels of kCount positions. The dtype is switched on once, so the loads go out together.
+template <int kCount>
+__device__ __forceinline__ void read_labels(const CrossEntropy& problem,
+                                            const int64_t (&positions)[kCount],
+                                            int (&labels)[kCount]) {
+  const char* addresses[kCount];
+  PG_UNROLL
+  for (int i = 0; i < kCount; ++i) addresses[i] = problem.target.at(positions[i]);
+  visit_integer(problem.target.dtype, [&](auto element) {
+    PG_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      labels[i] = problem.classify(load<typename decltype(element)::Type>(addresses[i]));
+  });
+}
+
 // With kPackets a thread's positions are one packet. Without, they lie `width` apart, which
 // suits any strides and keeps a warp's scalar loads adjacent.
 template <class T, bool kPackets>
@@ -37,15 +57,73 @@ class ThreadPlanes {
   __device__ __forceinline__ ThreadPlanes(const ClassScores& scores, int64_t tile_start,
                                           int64_t positions, int width = kPlaneThreads)
       : class_stride_(scores.class_stride),
+        tile_start_(tile_start),
         in_tile_(lesser<int64_t>(positions - tile_start, width * kPositions)),
         width_(width),
         member_(threadIdx.x % width) {
     PG_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      rows_[i] = scores.rows.at(tile_start + (is_inside(i) ? place_in_tile(i) : 0));
+    for (int i = 0; i < kRows; ++i) rows_[i] = scores.rows.at(position(i));
   }
 
-  __device__ __forceinline__ bool is_inside(int i) const { return place_in_tile(i) < in_tile_; }
+  __device__ __forceinline__ bool is_inside(int i) const {
+    return place_in_tile(kPackets ? 0 : i) < in_tile_;
+  }
+
+  __device__ __forceinline__ int64_t position(int i) const {
+    const int owner = kPackets ? 0 : i;  // a packet falls back as a whole
+    return tile_start_ + (is_inside(owner) ? place_in_tile(owner) : 0) + (i - owner);
+  }
+
+  // A position past the end is ignored.
+  __device__ __forceinline__ void read_labels(const CrossEntropy& problem,
+                                              int (&labels)[kPositions]) const {
+    if (kPackets && is_flat_and_aligned(problem.target)) {
+      visit_integer(problem.target.dtype, [&](auto element) {
+        using Label = typename decltype(element)::Type;
+        const auto stored =
+            load_adjacent<Label, kPositions>(problem.target.data + position(0) * sizeof(Label));
+        PG_UNROLL
+        for (int i = 0; i < kPositions; ++i) labels[i] = problem.classify(stored.at[i]);
+      });
+    } else {
+      int64_t positions[kPositions];
+      PG_UNROLL
+      for (int i = 0; i < kPositions; ++i) positions[i] = position(i);
+      cuda::read_labels(problem, positions, labels);
+    }
+    PG_UNROLL
+    for (int i = 0; i < kPositions; ++i) labels[i] = is_inside(i) ? labels[i] : kIgnoredLabel;
+  }
+
+  // From an array with one value for each position.
+  template <class Real>
+  __device__ __forceinline__ Adjacent<Real, kPositions> read_saved(const Real* saved) const {
+    if constexpr (kPackets) {
+      return load_adjacent<Real, kPositions>(saved + position(0));
+    } else {
+      Adjacent<Real, kPositions> values;
+      PG_UNROLL
+      for (int i = 0; i < kPositions; ++i) values.at[i] = saved[position(i)];
+      return values;
+    }
+  }
+
+  template <class Real>
+  __device__ __forceinline__ void write_saved(Real* saved,
+                                              const Adjacent<Real, kPositions>& values) const {
+    if constexpr (kPackets) {
+      if (is_inside(0)) store(saved + position(0), values);
+    } else {
+      PG_UNROLL
+      for (int i = 0; i < kPositions; ++i) {
+        if (is_inside(i)) saved[position(i)] = values.at[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ T read_one(int i, int c) const {
+    return load<T>((kPackets ? rows_[0] + i * sizeof(T) : rows_[i % kRows]) + c * class_stride_);
+  }
 
   __device__ __forceinline__ Values read(int c) const {
     if constexpr (kPackets) {
@@ -74,26 +152,8 @@ class ThreadPlanes {
   static constexpr int kRows = kPackets ? 1 : kPositions;
 
   char* rows_[kRows];
-  int64_t class_stride_;
+  int64_t class_stride_, tile_start_;
   int in_tile_, width_, member_;
 };
-
-// The labels of kCount positions. The dtype is switched on once, so the loads go out together.
-template <int kCount>
-__device__ __forceinline__ void read_labels(const CrossEntropy& problem,
-                                            const int64_t (&positions)[kCount],
-                                            int (&labels)[kCount]) {
-  const char* addresses[kCount];
-  PG_UNROLL
-  for (int i = 0; i < kCount; ++i) addresses[i] = problem.target.at(positions[i]);
-  visit_integer(problem.target.dtype, [&](auto element) {
-    PG_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      labels[i] = CrossEntropy::classify(load<typename decltype(element)::Type>(addresses[i]),
-                                         problem.classes, problem.valid_labels.ignore_mask,
-                                         problem.valid_labels.ignore_bits);
-    }
-  });
-}
 
 }  // namespace pg::cuda

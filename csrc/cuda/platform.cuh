@@ -1,4 +1,4 @@
-// The four things that need nvcc's own syntax or a real bus. tests/emulator/ has its own version of
+// What needs nvcc's own syntax or a real card. tests/emulator/ has its own version of
 // this file, and compiles everything else in this folder as it is.
 #pragma once
 
@@ -21,6 +21,33 @@ template <class T>
 __device__ __forceinline__ T& block_shared() {
   __shared__ T instance;
   return instance;
+}
+
+// For a word that other threads change meanwhile. These order nothing: that takes a fence.
+__device__ __forceinline__ unsigned long long load_relaxed(const unsigned long long* address) {
+  return *static_cast<const volatile unsigned long long*>(address);
+}
+
+__device__ __forceinline__ void store_relaxed(unsigned long long* address,
+                                              unsigned long long value) {
+  *static_cast<volatile unsigned long long*>(address) = value;
+}
+
+// One instruction of the special function unit each. Flushing denormals is asked for here, where
+// it is harmless, and not of the compiler, where it would hide a negative denormal from a check.
+__device__ __forceinline__ float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rough_log2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Plain stores and loads: atomics on host memory are not atomic across PCIe.

@@ -2,37 +2,64 @@
 #pragma once
 
 #include "cuda/loss.cuh"
-#include "cuda/planes.cuh"
 
 namespace pg::cuda {
 
 template <class T, bool kSmooth>
-using Softmax = RunningSoftmax<RealOf<T>, ScalarMath, kSmooth>;
+using Softmax = RunningSoftmax<RealOf<T>, DeviceMath, kSmooth>;
 
-template <class Real, bool kSmooth>
-__device__ __forceinline__ void finish_position(
-    const CrossEntropy& problem, int64_t position, int label, Real label_logit,
-    const RunningSoftmax<Real, ScalarMath, kSmooth>& softmax, Totals& totals) {
-  Real loss = 0, log_sum = 0;
-  if (label >= 0) {
-    const Real weight = problem.weight_of<Real>(label);
-    log_sum = softmax.log_sum();
-    loss = softmax.loss(log_sum, label_logit, weight, problem.smoothing<Real>());
-    totals.loss += loss;
-    totals.weight += weight;
-    if (!(magnitude(loss) < problem.loss.term_limit<Real>())) {
-      totals.suspects |= 1 << CrossEntropy::kLogits;
-      log_sum = with_sign_bit<Unsigned<sizeof(Real)>, Real>(log_sum);
-    }
-  } else if (label == kBadLabel) {
-    totals.suspects |= 1 << CrossEntropy::kTarget;
-    loss = not_a_number<Real>();
+template <class Real>
+struct Finished {
+  Real max, log_sum, loss;
+
+  __device__ __forceinline__ void save(const CrossEntropy& problem, int64_t position) const {
+    problem.maxima<Real>()[position] = max;
+    problem.log_sums<Real>()[position] = log_sum;
   }
-  problem.maxima<Real>()[position] = softmax.max;
-  problem.log_sums<Real>()[position] = log_sum;
-  if (problem.loss.reduction == Reduction::kNone)
+
+  // Only under Reduction::kNone.
+  __device__ __forceinline__ void store_loss(const CrossEntropy& problem, int64_t position) const {
     store_real(problem.loss.values.at(position), problem.loss.values.dtype, loss);
-}
+  }
+
+  __device__ __forceinline__ void store(const CrossEntropy& problem, int64_t position) const {
+    save(problem, position);
+    if (problem.loss.reduction == Reduction::kNone) store_loss(problem, position);
+  }
+};
+
+// `weight` is the label's. A thread makes one of these, so that its constants are worked out once.
+template <class Real>
+class Finisher {
+ public:
+  __device__ __forceinline__ explicit Finisher(const CrossEntropy& problem)
+      : smoothing_(problem.smoothing<Real>()), limit_(problem.loss.term_limit<Real>()) {}
+
+  template <bool kSmooth>
+  __device__ __forceinline__ Finished<Real> operator()(
+      const RunningSoftmax<Real, DeviceMath, kSmooth>& softmax, int label, Real label_logit,
+      Real weight, Totals& totals) const {
+    Real loss = 0, log_sum = 0;
+    if (label >= 0) {
+      log_sum = softmax.log_sum();
+      loss = softmax.loss(log_sum, label_logit, weight, smoothing_);
+      totals.loss += loss;
+      totals.weight += weight;
+      if (!(magnitude(loss) < limit_)) {
+        totals.suspects |= 1 << CrossEntropy::kLogits;
+        log_sum = with_sign_bit<Unsigned<sizeof(Real)>, Real>(log_sum);
+      }
+    } else if (label == kBadLabel) {
+      totals.suspects |= 1 << CrossEntropy::kTarget;
+      loss = not_a_number<Real>();
+    }
+    return {softmax.max, log_sum, loss};
+  }
+
+ private:
+  Smoothing<Real> smoothing_;
+  Real limit_;
+};
 
 // One of `slices` consecutive parts of the classes. The last ones may be empty.
 struct ClassSlice {
@@ -45,63 +72,26 @@ struct ClassSlice {
   }
 };
 
-// In shared memory: each slice's softmax for each position of a tile, at slice * tile + place.
-// Positions change hands here, so that a warp's labels and results are adjacent in global memory.
-template <class T, bool kSmooth, int kShares>
-class SoftmaxShares {
-  using Real = RealOf<T>;
-  static constexpr int kBatch = 2;  // positions whose loads a thread has in flight together
-
- public:
-  __device__ __forceinline__ void put(int share, const Softmax<T, kSmooth>& softmax) {
-    max_[share] = softmax.max;
-    sum_[share] = softmax.sum;
-    if constexpr (kSmooth) spread_[share] = softmax.spread;
-  }
-
-  // It is the same at every position, so one thread of each slice calls this.
-  __device__ __forceinline__ void put_weight(int slice, const Softmax<T, kSmooth>& softmax) {
-    if constexpr (kSmooth) weight_[slice] = softmax.weight;
-  }
-
-  // Every thread calls it, after a barrier.
-  __device__ __forceinline__ void finish(const CrossEntropy& problem, int64_t start, int tile,
-                                         int slices, Totals& totals) const {
-    const int count = lesser<int64_t>(problem.positions - start, tile);
-    PG_NO_UNROLL
-    for (int first = threadIdx.x; first < count; first += kBatch * blockDim.x) {
-      int64_t positions[kBatch];
-      int labels[kBatch];
-      Real logits[kBatch];
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        positions[i] = start + lesser<int>(first + i * blockDim.x, count - 1);
-      read_labels(problem, positions, labels);
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        logits[i] = load<T>(problem.logits.rows.at(positions[i]) +
-                            greater(labels[i], 0) * problem.logits.class_stride);
-      }
-      PG_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int place = first + i * blockDim.x;
-        if (place >= count) continue;
-        Softmax<T, kSmooth> softmax = get(place, 0);
-        PG_NO_UNROLL
-        for (int slice = 1; slice < slices; ++slice)
-          softmax.merge(get(slice * tile + place, slice));
-        finish_position(problem, positions[i], labels[i], logits[i], softmax, totals);
-      }
-    }
-  }
-
- private:
-  __device__ __forceinline__ Softmax<T, kSmooth> get(int share, int slice) const {
-    if constexpr (kSmooth) return {max_[share], sum_[share], spread_[share], weight_[slice]};
-    return {max_[share], sum_[share], 0, 0};
-  }
-
-  Real max_[kShares], sum_[kShares], spread_[kSmooth ? kShares : 1], weight_[kWarp];
+template <class State, int kCount, int kThreads>
+struct Shares {
+  State at[kCount][kThreads];
 };
+
+// Threads that lie `width` apart hold slices of the same positions. Every thread of the block
+// calls it, and the first `width` get the whole.
+template <int kThreads, class State, int kCount>
+__device__ __forceinline__ void merge_slices(State (&softmax)[kCount], unsigned width) {
+  auto& shares = block_shared<Shares<State, kCount, kThreads>>().at;
+  __syncthreads();  // the previous tile's shares have been read
+  PG_UNROLL
+  for (int i = 0; i < kCount; ++i) shares[i][threadIdx.x] = softmax[i];
+  __syncthreads();  // this one's have been written
+  if (threadIdx.x >= width) return;
+  PG_NO_UNROLL
+  for (unsigned other = threadIdx.x + width; other < kThreads; other += width) {
+    PG_UNROLL
+    for (int i = 0; i < kCount; ++i) softmax[i].merge(shares[i][other]);
+  }
+}
 
 }  // namespace pg::cuda

@@ -1,7 +1,4 @@
-// The end of every check: one block describes a failure, and one thread publishes the outcome.
-//
-// Describing happens on the device, in stream order, because the tensor may be overwritten or
-// freed before the host looks.
+// The end of every check: one thread publishes the outcome to the host.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -17,8 +14,8 @@ struct OutcomeHeader {
 };
 
 // One thread calls it. `findings` is null when the verdict needs none.
-__device__ inline void publish(const Receipt& receipt, OutcomeHeader header,
-                               const Findings* findings) {
+__device__ __noinline__ inline void publish(const Receipt& receipt, OutcomeHeader header,
+                                            const Findings* findings) {
   Slot& slot = *receipt.slot;
   int64_t* const words = reinterpret_cast<int64_t*>(&slot.outcome);
   int64_t sequence = receipt.ticket;
@@ -45,28 +42,6 @@ __device__ inline void publish(const Receipt& receipt, OutcomeHeader header,
   }
   __threadfence_system();  // the outcome reaches the host before the number that announces it
   store_to_host(&slot.sequence, sequence);
-}
-
-struct MergedFindings {
-  static constexpr int kParts = 8;
-  Findings parts[kParts];
-};
-
-// Every thread of the block calls it, once, with what it found.
-__device__ inline void merge_and_publish(const Receipt& receipt, OutcomeHeader header,
-                                         const Findings& mine) {
-  constexpr int kParts = MergedFindings::kParts;
-  Findings* const parts = block_shared<MergedFindings>().parts;
-  if (threadIdx.x < kParts) parts[threadIdx.x] = mine;
-  for (unsigned turn = 1; turn < blockDim.x / kParts; ++turn) {
-    __syncthreads();  // the previous turn's threads are done with the parts
-    if (threadIdx.x / kParts == turn) parts[threadIdx.x % kParts].merge(mine);
-  }
-  __syncthreads();  // and so are the last turn's
-  if (threadIdx.x != 0) return;
-  PG_NO_UNROLL
-  for (int part = 1; part < kParts; ++part) parts[0].merge(parts[part]);
-  publish(receipt, header, parts);
 }
 
 }  // namespace pg::cuda

@@ -1,8 +1,8 @@
-// The scan. The hot loop yields one bit; the last block to finish publishes "clean", or reads the
-// tensor again to describe what is wrong.
+// The scan. The hot loop yields one bit. If that is set anywhere, the blocks read the tensor again
+// to describe what is wrong.
 #include "cuda/packed_test.cuh"
 #include "cuda/packet.cuh"
-#include "cuda/report.cuh"
+#include "cuda/roll_call.cuh"
 
 namespace pg::cuda {
 namespace {
@@ -12,13 +12,6 @@ constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLoads = 4;  // in flight for each thread
 constexpr int kTileLoads = kThreads * kLoads;
 constexpr int kTileBytes = kTileLoads * kPacketBytes;
-
-// One for each slot. They start as zeros, and the last block leaves them so.
-struct Arrivals {
-  unsigned blocks;
-  unsigned suspicion;  // kMaxListed less the index of the first bad tensor, or 0
-};
-__device__ Arrivals arrivals[kRingSlots + kGraphSlots];
 
 template <DType kDType, bool kWholeFloats>
 class Tester {
@@ -81,78 +74,91 @@ __host__ __device__ inline int64_t flat_tiles(int64_t count, int bytes) {
   return ceil_div(count * bytes, kTileBytes);
 }
 
-struct Election {
-  bool is_last;
-  unsigned suspicion;
+// Out of line, so that its registers do not burden the hot loops. True in the crew's last block.
+template <DType kDType>
+__device__ __noinline__ bool survey(const Scan& scan, Crew crew, const Receipt& receipt) {
+  constexpr Format kFormat = format_of(kDType);
+  using Key = std::conditional_t<kFormat.bytes == 8, int64_t, int32_t>;
+  Surveyor<Key> surveyor(kFormat, scan.predicate);
+  const char* const flat = scan.values.is_flat() ? scan.values.data : nullptr;
+  const bool is_in_order = scan.positions.is_flat(1);
+  const int64_t count = scan.count;
+  PG_NO_UNROLL
+  for (int64_t first = crew.member * kTileLoads + threadIdx.x; first < count;
+       first += crew.size * kTileLoads) {
+    const int inside = lesser<int64_t>(count - first, kTileLoads);
+    typename Tally<Key>::Bits bits[kLoads];
+    PG_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t index = first + lesser(i * kThreads, inside - 1);
+      bits[i] =
+          load_value_bits(flat ? flat + index * kFormat.bytes : scan.values.at(index), kDType);
+    }
+    PG_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t index = first + i * kThreads;
+      if (i * kThreads < inside)
+        surveyor.examine(bits[i], [&] { return is_in_order ? index : scan.position(index); });
+    }
+  }
+  return surveyor.hand_in(crew, receipt);
+}
+
+// Every thread of the crew calls it. MayBe::has(format) leaves out the dtypes that cannot come.
+template <class MayBe>
+__device__ __forceinline__ void describe(const Scan& scan, int subject, Crew crew,
+                                         const RollCall& roll_call, const Receipt& receipt) {
+  const bool is_last = visit_dtype(scan.values.dtype, [&](auto element) {
+    constexpr DType kDType = decltype(element)::kDType;
+    if constexpr (MayBe::has(format_of(kDType))) return survey<kDType>(scan, crew, receipt);
+    return false;
+  });
+  if (!is_last) return;
+  if (threadIdx.x == 0) roll_call.dismiss();
+  publish_findings(
+      receipt, {Verdict::kRejected, subject}, scan.values.dtype,
+      [&](int64_t position) { return scan.values.at(scan.positions.index_of(position)); });
+}
+
+// A scan's loop is compiled for a width, or for one float type.
+template <DType kDType>
+struct Like {
+  static PG_INLINE constexpr bool has(Format format) {
+    constexpr Format kFormat = format_of(kDType);
+    return format.bytes == kFormat.bytes &&
+           (!kFormat.is_float() || format.mantissa == kFormat.mantissa);
+  }
 };
 
-// Every thread calls it, with its block's suspicion. Only the last block learns the whole grid's.
-__device__ __forceinline__ Election elect_last_block(const Receipt& receipt, unsigned suspicion) {
-  if (gridDim.x == 1) return {true, suspicion};
-  Election& election = block_shared<Election>();
-  if (threadIdx.x == 0) {
-    Arrivals& mine = arrivals[receipt.index];
-    if (suspicion) {
-      atomicMax(&mine.suspicion, suspicion);
-      __threadfence();  // the suspicion is in place before this block counts as arrived
-    }
-    election.is_last = atomicInc(&mine.blocks, gridDim.x - 1) == gridDim.x - 1;
-    if (election.is_last) {
-      __threadfence();  // and is read only after the last arrival
-      election.suspicion = atomicExch(&mine.suspicion, 0);
-    }
-  }
-  __syncthreads();  // thread 0 has written the election
-  return election;
-}
+struct AnyFloat {
+  static PG_INLINE constexpr bool has(Format format) { return format.is_float(); }
+};
 
-// Out of line, so that its registers and stack do not burden the hot loops.
-__device__ __noinline__ void describe(const Scan& scan, int subject, const Receipt& receipt) {
-  const DType dtype = scan.values.dtype;
-  Findings findings;
-  findings.clear();
-  for (int64_t first = threadIdx.x; first < scan.count; first += kLoads * kThreads) {
-    uint64_t bits[kLoads];
-    PG_UNROLL
-    for (int i = 0; i < kLoads; ++i)
-      bits[i] =
-          load_value_bits(scan.values.at(lesser(first + i * kThreads, scan.count - 1)), dtype);
-    PG_NO_UNROLL
-    for (int i = 0; i < kLoads && first + i * kThreads < scan.count; ++i) {
-      if (findings.tally(bits[i], dtype, scan.predicate))
-        findings.locate({scan.position(first + i * kThreads), bits[i]});
-    }
-  }
-  merge_and_publish(receipt, {Verdict::kRejected, subject}, findings);
-}
-
-// Every thread calls it. It returns the first bad tensor's index to the block that must describe
-// it, and -1 to all others.
-__device__ __forceinline__ int finish(const Receipt& receipt, unsigned suspicion) {
-  const Election election = elect_last_block(receipt, suspicion);
-  if (!election.is_last) return -1;
-  if (election.suspicion) return kMaxListed - election.suspicion;
-  if (threadIdx.x == 0) publish(receipt, {Verdict::kClean, 0}, nullptr);
-  return -1;
+template <DType kDType>
+__device__ __forceinline__ void finish(const Scan& scan, bool rejected, const RollCall& roll_call,
+                                       const Receipt& receipt) {
+  const RollCall::Result result = roll_call.finish(__syncthreads_or(rejected) != 0);
+  if (result.suspicion) describe<Like<kDType>>(scan, 0, result.crew, roll_call, receipt);
 }
 
 template <DType kDType, bool kWholeFloats>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     scan_flat(const __grid_constant__ Scan scan, const __grid_constant__ Receipt receipt) {
+  const RollCall roll_call(receipt);
   const Tester<kDType, kWholeFloats> tester(scan.predicate);
   uint32_t rejected = 0;
   PG_NO_UNROLL
   for (int64_t tile = blockIdx.x; tile < flat_tiles(scan.count, tester.kBytes); tile += gridDim.x) {
     rejected |= tester.rejects_in_tile(scan.values.data, scan.count, tile);
   }
-  if (finish(receipt, __syncthreads_or(rejected != 0) ? kMaxListed : 0) >= 0)
-    describe(scan, 0, receipt);
+  finish<kDType>(scan, rejected, roll_call, receipt);
 }
 
 template <DType kDType, bool kWholeFloats>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     scan_strided(const __grid_constant__ Scan scan, const __grid_constant__ Receipt receipt) {
   using Bits = typename Tester<kDType, kWholeFloats>::Bits;
+  const RollCall roll_call(receipt);
   const Tester<kDType, kWholeFloats> tester(scan.predicate);
   uint32_t rejected = 0;
   PG_NO_UNROLL
@@ -166,8 +172,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     PG_UNROLL
     for (const Bits element : bits) rejected |= tester.rejects(element);
   }
-  if (finish(receipt, __syncthreads_or(rejected != 0) ? kMaxListed : 0) >= 0)
-    describe(scan, 0, receipt);
+  finish<kDType>(scan, rejected, roll_call, receipt);
 }
 
 // A flat Scan for finiteness, small enough that many fit in one launch's arguments.
@@ -188,24 +193,25 @@ struct List {
 };
 static_assert(sizeof(List) + sizeof(Receipt) <= 4096, "CUDA's limit on kernel arguments");
 
-__device__ __noinline__ void describe_listed(const Listed& tensor, int subject,
-                                             const Receipt& receipt) {
+__device__ __forceinline__ Scan scan_of(const Listed& tensor) {
   Scan scan;
   scan.count = tensor.count();
   scan.values = {tensor.data, tensor.dtype, {1, {scan.count}, {format_of(tensor.dtype).bytes}}};
   scan.predicate = finite_floats(format_of(tensor.dtype));
   scan.first_position = 0;
-  scan.positions.ndim = Listed::kDims;
   for (int dim = 0; dim < Listed::kDims; ++dim) {
+    if (dim == 0 || tensor.size[dim] > 1) scan.positions.ndim = dim + 1;
     scan.positions.size[dim] = tensor.size[dim];
     scan.positions.stride[dim] = tensor.position_step[dim];
   }
-  describe(scan, subject, receipt);
+  return scan;
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     scan_list(const __grid_constant__ List list, const __grid_constant__ Receipt receipt) {
-  unsigned& suspicion = block_shared<unsigned>();
+  const RollCall roll_call(receipt);
+  // kMaxListed less the index of the first bad tensor, or 0.
+  Word& suspicion = block_shared<Word>();
   if (threadIdx.x == 0) suspicion = 0;
   __syncthreads();  // it is zero before anyone raises it
   int index = 0;
@@ -220,20 +226,24 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       return Tester<kDType, false>(finite_floats(format_of(kDType)))
           .rejects_in_tile(tensor.data, tensor.count(), tile_in_tensor);
     });
-    if (rejected) atomicMax(&suspicion, unsigned(kMaxListed - index));
+    if (rejected) atomicMax(&suspicion, Word(kMaxListed - index));
   }
   __syncthreads();  // every thread has had its say
-  if (const int bad = finish(receipt, suspicion); bad >= 0)
-    describe_listed(list.tensors[bad], bad, receipt);
+  const RollCall::Result result = roll_call.finish(suspicion);
+  if (!result.suspicion) return;
+  const int bad = kMaxListed - result.suspicion;
+  describe<AnyFloat>(scan_of(list.tensors[bad]), bad, result.crew, roll_call, receipt);
 }
 
 unsigned blocks_for(int64_t tiles, const OnDevice& device) {
-  return grid_for(tiles, kBlocksPerMultiprocessor * device.multiprocessors());
+  return grid_for(
+      tiles, lesser(kBlocksPerMultiprocessor * device.multiprocessors(), RollCall::kMostBlocks));
 }
 
 }  // namespace
 
 Ticket scan(const Scan& scan, Stream stream, std::vector<Subject> subjects) {
+  if (scan.first_position != 0) throw std::invalid_argument("a CUDA tensor has a negative stride");
   const bool is_flat = scan.values.is_flat();
   const auto kernel =
       visit_test(scan.values.dtype, scan.predicate.whole_floats, [&](auto element, auto whole) {

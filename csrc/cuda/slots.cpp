@@ -61,7 +61,7 @@ Receipt reserve_ring_slot() {
     if (auto failure = release_ring_slot(index))
       pool->evicted.emplace(previous, std::move(*failure));
   }
-  return {pool->ring + index, index, pool->next_ticket};
+  return {pool->ring + index, nullptr, index, pool->next_ticket};
 }
 
 Receipt reserve_graph_slot(Stream stream, cudaGraph_t graph) {
@@ -87,7 +87,7 @@ Receipt reserve_graph_slot(Stream stream, cudaGraph_t graph) {
   if (created != cudaSuccess) pool->graph_uses.erase(index);
   require_success(created);
   require_success(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove));
-  return {&slot, kRingSlots + index, use.ticket};
+  return {&slot, nullptr, kRingSlots + index, use.ticket};
 }
 
 }  // namespace

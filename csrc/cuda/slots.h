@@ -20,6 +20,7 @@ struct alignas(64) Slot {
 // What a kernel is told about its slot.
 struct Receipt {
   Slot* slot;
+  Scratch* scratch;
   int index;  // unique among all slots
   Ticket ticket;
 
@@ -35,7 +36,9 @@ void commit_slot(const Receipt& receipt, Stream stream, std::vector<Subject> sub
 template <class Enqueue>
 Ticket submit(Stream stream, std::vector<Subject> subjects, Enqueue&& enqueue) {
   const OnDevice device(stream.device);
-  const Receipt receipt = reserve_slot(stream);
+  Scratch* const scratch = device.scratch();
+  Receipt receipt = reserve_slot(stream);
+  receipt.scratch = scratch + receipt.index;
   enqueue(device, receipt);
   commit_slot(receipt, stream, std::move(subjects));
   return receipt.ticket;

@@ -52,30 +52,50 @@ class Call {
                      MakeSubjects&& make_subjects) {
     if constexpr (cuda::kBuilt) {
       if (device_ != kHost) {
-        auto* totals =
-            reinterpret_cast<Totals*>(read_buffer(partials, DType::kFloat64, kPartialsSize));
+        char* const buffer = read_buffer(partials, DType::kFloat64, kPartialsSize);
         return launch_on(*device_, [&](cuda::Stream stream) {
-          return cuda::forward(problem, totals, stream, make_subjects());
+          return cuda::forward(problem, reinterpret_cast<cuda::Partials*>(buffer), stream,
+                               make_subjects());
         });
       }
     }
-    const Outcome outcome =
-        run_on_cpu(kCost * bytes, [&](int threads) { return cpu::forward(problem, threads); });
-    if (outcome.verdict == Verdict::kClean) return py::none();
-    return to_python({outcome, make_subjects().at(outcome.subject)});
+    return result_of(
+        run_on_cpu(kCost * bytes, [&](int threads) { return cpu::forward(problem, threads); }),
+        make_subjects);
   }
 
-  template <class Loss, class Gradient>
-  void backward(const Loss& problem, const Gradient& gradient, int64_t bytes) const {
+  template <class MakeSubjects>
+  py::object backward(const CrossEntropy& problem, const ClassScores& gradient, int64_t bytes,
+                      MakeSubjects&& make_subjects) const {
+    if constexpr (cuda::kBuilt) {
+      if (device_ != kHost) {
+        return launch_on(*device_, [&](cuda::Stream stream) {
+          return cuda::backward(problem, gradient, stream, make_subjects());
+        });
+      }
+    }
+    return result_of(
+        run_on_cpu(kCost * bytes,
+                   [&](int threads) { return cpu::backward(problem, gradient, threads); }),
+        make_subjects);
+  }
+
+  void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_t bytes) const {
     if constexpr (cuda::kBuilt) {
       if (device_ != kHost) return cuda::backward(problem, gradient, current_stream(*device_));
     }
     run_on_cpu(kCost * bytes, [&](int threads) { cpu::backward(problem, gradient, threads); });
   }
 
-  static constexpr int64_t kPartialsSize = cuda::kMaxPartials * sizeof(Totals) / sizeof(double);
+  static constexpr int64_t kPartialsSize = sizeof(cuda::Partials) / sizeof(double);
 
  private:
+  template <class MakeSubjects>
+  static py::object result_of(const Outcome& outcome, MakeSubjects&& make_subjects) {
+    if (outcome.verdict == Verdict::kClean) return py::none();
+    return to_python({outcome, make_subjects().at(outcome.subject)});
+  }
+
   static constexpr int kCost = 2;  // of a byte, against the scan's
   std::optional<int> device_;
 };
@@ -105,7 +125,7 @@ ClassScores class_scores(const View& view) {
 }
 
 struct CrossEntropyCall : Call {
-  View logits, target, loss;
+  View logits, target, loss, weights;
   CrossEntropy problem;
 
   CrossEntropyCall(py::handle input, py::handle labels, py::handle weight, py::handle rule,
@@ -128,12 +148,21 @@ struct CrossEntropyCall : Call {
     problem.valid_labels = predicate_of(rule.ptr(), target.dtype);
     problem.weight =
         weight.is_none() ? nullptr : read_buffer(weight, problem.real_dtype(), problem.classes);
+    weights = weight.is_none() ? loss : read(weight);
     problem.label_smoothing = smoothing;
-    problem.saved = read_buffer(saved, problem.real_dtype(), 2 + 2 * problem.positions);
+    problem.saved =
+        read_buffer(saved, problem.real_dtype(), CrossEntropy::kHeaderSize + 2 * problem.positions);
     problem.loss = loss_output(loss, target, row_major_order(target), reduction, allow_nonfinite);
   }
 
   int64_t bytes() const { return problem.positions * (problem.classes + 8) * 4; }
+
+  std::vector<Subject> subjects() const {
+    return {{CrossEntropy::kTarget, target, false},
+            {CrossEntropy::kWeight, weights, false},
+            {CrossEntropy::kLogits, logits, false},
+            {CrossEntropy::kLoss, loss, false}};
+  }
 };
 
 py::object cross_entropy_forward(py::handle input, py::handle target, py::handle weight,
@@ -144,24 +173,19 @@ py::object cross_entropy_forward(py::handle input, py::handle target, py::handle
                         loss);
   call.prepare(call.loss);
   call.prepare(call.read(saved));
-  return call.forward(call.problem, call.bytes(), partials, [&] {
-    return std::vector<Subject>{
-        {CrossEntropy::kTarget, call.target, false},
-        {CrossEntropy::kWeight, weight.is_none() ? call.loss : call.read(weight), false},
-        {CrossEntropy::kLogits, call.logits, false},
-        {CrossEntropy::kLoss, call.loss, false}};
-  });
+  return call.forward(call.problem, call.bytes(), partials, [&] { return call.subjects(); });
 }
 
-void cross_entropy_backward(py::handle input, py::handle target, py::handle weight, py::handle rule,
-                            double smoothing, int reduction, py::handle saved, py::handle upstream,
-                            py::handle result) {
+py::object cross_entropy_backward(py::handle input, py::handle target, py::handle weight,
+                                  py::handle rule, double smoothing, int reduction,
+                                  py::handle saved, py::handle upstream, py::handle result) {
   CrossEntropyCall call(input, target, weight, rule, smoothing, reduction, true, saved, upstream);
   const View gradient = call.read(result);
   require(same_shape(gradient, call.logits) && gradient.dtype == call.logits.dtype,
           "the gradient does not fit the logits");
   call.prepare(gradient);
-  call.backward(call.problem, class_scores(gradient), call.bytes());
+  return call.backward(call.problem, class_scores(gradient), call.bytes(),
+                       [&] { return call.subjects(); });
 }
 
 struct BinaryCall : Call {
@@ -182,10 +206,11 @@ struct BinaryCall : Call {
       problem.operands[i] = make_operand(views[i], order);
       problem.in_double |= views[i].dtype == DType::kFloat64;
     }
+    problem.slack = from_logits ? target_slack(views[1].dtype) : 0;
     for (int i = 0; i < 2; ++i) {
       const Format format = format_of(views[i].dtype);
       problem.probabilities[i] = format.is_float()
-                                     ? floats_in(format, 0, 1)
+                                     ? floats_in(format, -problem.slack, 1 + problem.slack)
                                      : integers_in(views[i].dtype, 0, 1, std::nullopt);
     }
     int64_t step[kMaxViewDims];
@@ -230,6 +255,7 @@ int64_t partials_size(py::handle tensor) {
 }  // namespace
 
 void bind_losses(py::module_& module) {
+  module.attr("saved_header_size") = int(CrossEntropy::kHeaderSize);
   module.def("partials_size", &partials_size);
   module.def("cross_entropy_forward", &cross_entropy_forward);
   module.def("cross_entropy_backward", &cross_entropy_backward);

@@ -25,12 +25,13 @@ py::dict to_python(const Failure& failure) {
   using namespace py::literals;
   const Subject& subject = failure.subject;
   const Findings& findings = failure.outcome.findings;
+  const Tally<int64_t>& tally = findings.tally;
   const int64_t copies = subject.copies();
   const auto value_of = [&](int64_t key) {
     return to_number(bits_of_key(key, format_of(subject.dtype)), subject.dtype);
   };
-  const auto end_of = [&](const Extent& extent, int64_t key) {
-    return extent.lowest <= extent.highest ? value_of(key) : py::none();
+  const auto end_of = [&](const Extent<int64_t>& extent, int64_t key) {
+    return extent.is_empty() ? py::none() : value_of(key);
   };
   py::list positions, values, distinct, seen;
   for (const auto& [coordinates, bits] : subject.first_offenders(findings)) {
@@ -46,24 +47,20 @@ py::dict to_python(const Failure& failure) {
       "verdict"_a = int(failure.outcome.verdict), "subject"_a = subject.label,
       "shape"_a = to_tuple(subject.shape), "dtype"_a = kDTypeNames[int(subject.dtype)],
       "device"_a = subject.device == kHost ? "cpu" : "cuda:" + std::to_string(subject.device),
-      "count"_a = findings.bad * copies, "ignored"_a = findings.ignored * copies,
-      "nan"_a = findings.nan * copies, "positive_inf"_a = findings.positive_inf * copies,
-      "negative_inf"_a = findings.negative_inf * copies,
-      "fractional"_a = findings.fractional * copies,
-      "lowest"_a = end_of(findings.values, findings.values.lowest),
-      "highest"_a = end_of(findings.values, findings.values.highest),
-      "lowest_valid"_a = end_of(findings.valid_values, findings.valid_values.lowest),
-      "highest_valid"_a = end_of(findings.valid_values, findings.valid_values.highest),
+      "count"_a = tally.bad * copies, "ignored"_a = tally.ignored * copies,
+      "nan"_a = tally.nan * copies, "positive_inf"_a = tally.positive_inf * copies,
+      "negative_inf"_a = tally.negative_inf * copies, "fractional"_a = tally.fractional * copies,
+      "lowest"_a = end_of(tally.values, tally.values.lowest),
+      "highest"_a = end_of(tally.values, tally.values.highest),
+      "lowest_valid"_a = end_of(tally.valid_values, tally.valid_values.lowest),
+      "highest_valid"_a = end_of(tally.valid_values, tally.valid_values.highest),
       "positions"_a = positions, "values"_a = values,
       "last_position"_a =
-          findings.bad
-              ? py::object(to_tuple(subject.coordinates(findings.last_position, copies - 1)))
-              : py::none(),
+          tally.bad ? py::object(to_tuple(subject.coordinates(findings.last_position, copies - 1)))
+                    : py::none(),
       "distinct"_a = distinct, "more_distinct"_a = findings.distinct_count > kMaxDistinct,
       "seen"_a = py::frozenset(seen));
 }
-
-#ifdef PG_CUDA_VERSION
 
 void wait_for(cuda::Ticket ticket) {
   using namespace std::chrono;
@@ -111,14 +108,5 @@ void bind_reports(py::module_& module) {
     return result;
   });
 }
-
-#else
-
-// Without CUDA kernels no ticket is ever issued.
-void bind_reports(py::module_& module) {
-  module.def("is_capturing", [] { return false; });
-}
-
-#endif
 
 }  // namespace pg::python

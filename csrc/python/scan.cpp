@@ -19,7 +19,7 @@ py::object describe_on_cpu(const Scan& scan, const Subject& subject) {
   const Findings findings =
       run_on_cpu(8 * scan.count, [&](int threads) { return cpu::describe(scan, threads); });
   // Another thread may have mended the data between the two passes.
-  if (findings.bad == 0) return py::none();
+  if (findings.tally.bad == 0) return py::none();
   return to_python({{Verdict::kRejected, 0, findings}, subject});
 }
 

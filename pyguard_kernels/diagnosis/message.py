@@ -91,6 +91,17 @@ def explain_empty_mean(rule: Rule, facts: Facts, where: Where) -> Report:
     return compose(report, f"{cause}, so the mean is 0/0 = NaN", [], where)
 
 
+def explain_edited_logits(rule: Rule, facts: Facts, where: Where) -> Report:
+    hint = (
+        "autograd does not see a change made through NumPy or .data, and the fused loss reads the "
+        "logits again in its backward pass. Edit a copy, such as logits.detach().clone(), or edit "
+        "them after backward()."
+    )
+    headline = f"{rule.name} or its target was changed between the loss and its backward pass"
+    report = Report("edited", rule.op, rule.name, 1, hints=[hint])
+    return compose(report, headline, [describe_tensor(rule, facts)], where)
+
+
 def _explain_total_overflow(rule: Rule, facts: Facts, where: Where, notes: Sequence[Row]) -> Report:
     hint = 'compute the loss in float32 (autocast does), or use reduction="mean".'
     headline = f"every term of the loss is finite, but their total overflows {facts.dtype}"

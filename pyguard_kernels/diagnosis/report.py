@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from pyguard_kernels.diagnosis.evidence import Number, Position
 
-Kind: TypeAlias = Literal["index", "finite", "range", "dtype", "shape"]
+Kind: TypeAlias = Literal["index", "finite", "range", "dtype", "shape", "edited"]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, RuleFields
-from pyguard_kernels.ops import fusing
+from pyguard_kernels.ops import edits, fusing
 from pyguard_kernels.ops.labels import class_count, label_rule
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
-from pyguard_kernels.runtime import backend
+from pyguard_kernels.runtime import backend, kinds, torch_private
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle
 
@@ -44,7 +44,8 @@ def torch_cross_entropy(
 
 def _allocate(input: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     shape = target.shape if options.reduction == fusing.UNREDUCED else ()
-    saved = fusing.new_empty(input, (2 + 2 * target.numel(),), dtype=fusing.real_dtype(input.dtype))
+    size = backend.native.saved_header_size + 2 * target.numel()
+    saved = fusing.new_empty(input, (size,), dtype=fusing.real_dtype(input.dtype))
     return fusing.new_empty(input, shape, dtype=options.dtype), saved
 
 
@@ -77,13 +78,16 @@ def _backward(
     weight: Tensor | None,
     saved: Tensor,
     options: Options,
+    is_original: bool = False,
 ) -> Tensor:
     ignore_index, smoothing, reduction, _, _ = options
     gradient = torch.empty_like(input)
     bounds = WHOLE, 0, class_count(input) - 1, ignore_index
-    backend.native.cross_entropy_backward(
+    result = backend.native.cross_entropy_backward(
         input, target, weight, bounds, smoothing, reduction, saved, upstream, gradient
     )
+    if result is not None:
+        edits.settle_fingerprint(result, is_original or edits.are_originals(input, saved))
     return gradient
 
 
@@ -91,12 +95,18 @@ def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
     input, target, weight, saved = ctx.saved_tensors
     options = ctx.options
     if fusing.needs_torch_backward(upstream):
+        if not kinds.is_tracing() and not kinds.is_wrapper(input):  # only for the fingerprint
+            with torch_private.no_transforms():
+                ones = fusing.new_empty(input, upstream.shape, dtype=options.dtype).fill_(1)
+                _backward(ones, input, target, weight, saved, options, ctx.is_original)
         labels, _ = ignoring_bad_labels(target, class_count(input), options.ignore_index)
         return fusing.torch_gradient(
             lambda x: torch_cross_entropy(x, labels, weight, options), input, upstream
         )
     if backend.native.is_plain(upstream):
-        return _backward(upstream, input, target, weight, saved, options)
+        return _backward(upstream, input, target, weight, saved, options, ctx.is_original)
+    if ctx.is_original:
+        edits.note_originals(input, saved)
     gradient: Tensor = _backward_op(upstream, input, target, weight, saved, *options)
     return gradient
 
@@ -108,7 +118,9 @@ class FusedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         loss, saved = _forward(input, target, weight, options)
         ctx.save_for_backward(input, target, weight, saved)
-        ctx.options = options
+        ctx.options, ctx.is_original = options, not torch_private.has_saved_tensor_hooks()
+        if not ctx.is_original:
+            edits.note_originals(input, saved)
         return loss
 
     @staticmethod
@@ -116,9 +128,17 @@ class FusedCrossEntropy(torch.autograd.Function):
         return _gradient(ctx, upstream), None, None, None
 
 
+def _registered_forward(
+    input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    loss, saved = _forward(input, target, weight, Options(*options))
+    edits.note_originals(input, saved)
+    return loss, saved
+
+
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.options = Options(*inputs[3:])
+    ctx.options, ctx.is_original = Options(*inputs[3:]), False
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -130,7 +150,7 @@ _OPTIONS = (
 )
 _forward_op = define_op(
     f"cross_entropy({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)",
-    lambda input, target, weight, *options: _forward(input, target, weight, Options(*options)),
+    _registered_forward,
     fake=lambda input, target, weight, *options: _allocate(input, target, Options(*options)),
     backward=lambda ctx, upstream, _: (
         None if upstream is None else _gradient(ctx, upstream),

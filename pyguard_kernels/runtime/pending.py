@@ -129,6 +129,19 @@ def settle(results: Sequence[Result], rules: Rules, wait: bool = False, skip: in
     return clean
 
 
+def settle_without_waiting(result: Result, rules: Rules) -> None:
+    """As `settle` in a deferred block, whatever the mode."""
+    if type(result) is not int or ledger.blocks:
+        settle((result,), rules)
+        return
+    _keep((result,), rules)
+    with ledger.lock:
+        while ledger.queued and backend.native.has_arrived(ledger.queued[0][0]):
+            ledger.read_oldest()
+    if ledger.failures:
+        sync_point()
+
+
 def _fail(findings: dict[str, Any] | None, rules: Rules, site: Site) -> bool:
     """Handles a verdict that is known inside a deferred block; True if it was no failure."""
     report = findings and read(findings, rules, site)

@@ -67,6 +67,10 @@ number_of_node = methodcaller("_sequence_nr")
 ENGINE_CODE = graph._engine_run_backward.__code__
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,7 +1,7 @@
 """Builds the real `.cu` files and their host code with g++, into a module that takes CPU tensors.
 
-It shows logic, barriers and the report protocol. It shows neither speed nor a real card's memory
-ordering, and is no substitute for `make gpu`.
+It shows logic, barriers, fences, alignment and the report protocol. It shows no speed, and is no
+substitute for `make gpu`.
 """
 
 import functools
@@ -31,7 +31,8 @@ def build(folder, flags=(), csrc=CSRC):
     )
     build.add_cpp(HERE.glob("*.cpp"), [*binding, "-O2"])
     cuda = [*(csrc / "cuda").glob("*.cu"), *(csrc / "cuda").glob("*.cpp")]
-    build.add_cpp({f for f in cuda if f.name not in replaced}, [*emulated, "-O1"])
+    device = [*emulated, "-O1", "-DPG_EMULATED_DEVICE", "-fsanitize=alignment"]
+    build.add_cpp({f for f in cuda if f.name not in replaced}, device)
     build.add_cpu(baseline_only=True)
     return build.link_module("_emulated")
 

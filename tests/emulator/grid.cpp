@@ -1,10 +1,12 @@
-// A fiber for each thread. Blocks run one after another in a shuffled order, and within a block a
-// random runnable thread goes as far as its next barrier, shuffle, fence or atomic.
+// A fiber for each thread. Blocks start in a shuffled order, and from one to eight are alive at
+// once. A random block runs for a while, and in it a random runnable thread goes as far as its next
+// barrier, shuffle, fence or atomic.
 #include "grid.h"
 
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -12,6 +14,7 @@
 #include <vector>
 
 #include "cuda/platform.cuh"
+#include "memory.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -25,13 +28,16 @@ namespace {
 
 constexpr size_t kStackBytes = 128 << 10;
 constexpr size_t kMostSharedBytes = 48 << 10;
-constexpr unsigned kWarp = 32, kMostThreads = 1024;
+constexpr unsigned kWarp = 32, kMostThreads = 1024, kMostBlocks = 8;
+constexpr int kMostIdleSleeps = 100000;
 
 struct Fiber {
   void* context[5];
   const void* stack = nullptr;
   size_t stack_bytes = 0;
+  std::unique_ptr<char[]> memory;
   std::vector<HostStore> unfenced;
+  Observer observer;
 };
 
 struct Barrier {
@@ -40,16 +46,35 @@ struct Barrier {
   unsigned values[2][kWarp];  // two rounds, since a fast thread may start the next one
 };
 
-Fiber scheduler, fibers[kMostThreads];
-Barrier block_barrier, warp_barriers[kMostThreads / kWarp];
-std::vector<unsigned> runnable;
-unsigned finished;
-uint64_t block_number = 0;
-size_t shared_bytes;
+struct SharedVariable {
+  const void* name;
+  size_t bytes;
+  std::unique_ptr<char[], decltype(&std::free)> memory;
+};
+
+struct Block {
+  dim3 index;
+  Fiber fibers[kMostThreads];
+  Barrier barrier, warp_barriers[kMostThreads / kWarp];
+  std::vector<unsigned> runnable;
+  unsigned finished;
+  size_t choice;  // how many of the latest runnable threads the next is drawn from
+  std::vector<SharedVariable> shared;
+  Knowledge knowledge;
+};
+
+Fiber scheduler;
+Block blocks[kMostBlocks];
+Block* block;  // the one that runs
+WeakMemory memory;
+bool is_asleep;
+int idle_sleeps;
 const std::function<void()>* body;
 std::deque<HostStore>* host_stores;
-std::string fault;
+std::string fault, deleted_fence;
 std::minstd_rand shuffler;
+
+Fiber& this_fiber() { return block->fibers[threadIdx.x]; }
 
 void before_switch([[maybe_unused]] const Fiber& to) {
 #ifdef __SANITIZE_ADDRESS__
@@ -77,10 +102,10 @@ __attribute__((noipa, no_sanitize_address)) void switch_to(Fiber& to, Fiber& fro
   after_switch(&from != &scheduler);
 }
 
-void suspend() { switch_to(scheduler, fibers[threadIdx.x]); }
+void suspend() { switch_to(scheduler, this_fiber()); }
 
 void give_way() {
-  runnable.push_back(threadIdx.x);
+  block->runnable.push_back(threadIdx.x);
   suspend();
 }
 
@@ -89,33 +114,30 @@ void fiber_main() {
   for (;;) {
     suspend();
     (*body)();
-    ++finished;
+    ++block->finished;
   }
 }
 
-__attribute__((noipa, no_sanitize_address)) void start_fiber(unsigned thread) {
-  static std::unique_ptr<char[]> stacks[kMostThreads];
-  if (!stacks[thread]) stacks[thread].reset(new char[kStackBytes]);
+__attribute__((noipa, no_sanitize_address)) void start_fiber(Fiber& fiber) {
+  if (!fiber.memory) fiber.memory.reset(new char[kStackBytes]);
 #ifdef __SANITIZE_ADDRESS__
-  __asan_unpoison_memory_region(stacks[thread].get(), kStackBytes);
+  __asan_unpoison_memory_region(fiber.memory.get(), kStackBytes);
 #endif
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = stacks[thread].get();
-  context.uc_stack.ss_size = kStackBytes;
+  fiber.stack = context.uc_stack.ss_sp = fiber.memory.get();
+  // Stacks that all began at one offset in a page would share a few cache sets.
+  fiber.stack_bytes = context.uc_stack.ss_size = kStackBytes - threadIdx.x % 64 * 192;
   makecontext(&context, fiber_main, 0);
-  fibers[thread].stack = stacks[thread].get();
-  fibers[thread].stack_bytes = kStackBytes;
-  threadIdx = {thread, 0, 0};
   if (!__builtin_setjmp(scheduler.context)) {
-    before_switch(fibers[thread]);
+    before_switch(fiber);
     setcontext(&context);
   }
   after_switch(false);
 }
 
 // Ends the launch: this thread is never resumed.
-void fail(const char* message) {
+void fail(const std::string& message) {
   fault = message;
   suspend();
 }
@@ -123,55 +145,110 @@ void fail(const char* message) {
 void arrive(Barrier& barrier, unsigned members) {
   barrier.waiting.push_back(threadIdx.x);
   if (barrier.waiting.size() == members) {
-    runnable.insert(runnable.end(), barrier.waiting.begin(), barrier.waiting.end());
+    block->runnable.insert(block->runnable.end(), barrier.waiting.begin(), barrier.waiting.end());
     barrier.waiting.clear();
     ++barrier.round;
+    idle_sleeps = 0;
   }
   suspend();
 }
 
-void run_block() {
-  ++block_number;
-  shared_bytes = finished = 0;
-  runnable.resize(blockDim.x);
-  std::iota(runnable.begin(), runnable.end(), 0);
+void start_block(uint64_t number) {
+  block->index = {unsigned(number % gridDim.x), unsigned(number / gridDim.x), 0};
+  block->finished = 0;
+  block->shared.clear();
+  block->knowledge.clear();
+  block->runnable.resize(blockDim.x);
+  std::iota(block->runnable.begin(), block->runnable.end(), 0);
   // In half the blocks the threads that ran last are favoured, so one warp gets far ahead.
-  const size_t choice = shuffler() % 2 ? kWarp / 4 : kMostThreads;
-  while (!runnable.empty() && fault.empty()) {
-    std::swap(runnable.rbegin()[shuffler() % std::min(choice, runnable.size())], runnable.back());
+  block->choice = shuffler() % 2 ? kWarp / 4 : kMostThreads;
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+    this_fiber().observer = {&block->knowledge, nullptr, {}};
+    if (!this_fiber().stack) start_fiber(this_fiber());
+  }
+}
+
+// False once the block has ended.
+bool run_block_for(unsigned turns) {
+  std::vector<unsigned>& runnable = block->runnable;
+  blockIdx = block->index;
+  for (is_asleep = false; turns > 0 && !is_asleep && !runnable.empty() && fault.empty(); --turns) {
+    std::swap(runnable.rbegin()[shuffler() % std::min(block->choice, runnable.size())],
+              runnable.back());
     threadIdx.x = runnable.back();
     runnable.pop_back();
-    switch_to(fibers[threadIdx.x], scheduler);
+    switch_to(this_fiber(), scheduler);
   }
-  if (fault.empty() && finished != blockDim.x)
+  if (!runnable.empty() || !fault.empty()) return true;
+  if (block->finished != blockDim.x)
     fault = "deadlock: some threads never reach a barrier or a shuffle";
   // What no fence has ordered lands in the worst order: last first.
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
-    std::vector<HostStore>& stores = fibers[thread].unfenced;
+    std::vector<HostStore>& stores = block->fibers[thread].unfenced;
     if (!stores.empty()) stores.back().pause = true;
     host_stores->insert(host_stores->end(), stores.rbegin(), stores.rend());
     stores.clear();
   }
+  idle_sleeps = 0;
+  return false;
+}
+
+// The fibers are stuck mid-kernel, so they start afresh.
+void abandon_blocks() {
+  for (Block& stuck : blocks) {
+    for (Fiber& fiber : stuck.fibers) {
+      fiber.stack = nullptr;
+      fiber.unfenced.clear();
+    }
+    for (Barrier& barrier : stuck.warp_barriers) barrier.waiting.clear();
+    stuck.barrier.waiting.clear();
+  }
+}
+
+bool is_shared(const void* address) {
+  return std::any_of(block->shared.begin(), block->shared.end(), [&](const SharedVariable& each) {
+    return uintptr_t(address) - uintptr_t(each.memory.get()) < each.bytes;
+  });
+}
+
+void require_aligned(const void* address, size_t bytes) {
+  if (uintptr_t(address) % bytes) fail("misaligned address");
 }
 
 template <class Update>
-unsigned atomic(unsigned* address, Update&& update) {
+Word atomic(Word* address, Update&& update) {
+  require_aligned(address, sizeof(Word));
   give_way();
-  const unsigned old = *address;
-  *address = update(old);
+  const Word old = *address;
+  if (is_shared(address)) {
+    *address = update(old);
+  } else {
+    memory.store(this_fiber().observer, address, update(old), true);
+  }
   return old;
+}
+
+bool is_deleted(const std::string& file, int line) {
+  return !deleted_fence.empty() &&
+         deleted_fence == file.substr(file.rfind('/') + 1) + ":" + std::to_string(line);
 }
 
 }  // namespace
 
 void seed(uint64_t value) { shuffler.seed(value + 1); }
 
-void claim_shared(void* memory, size_t bytes, uint64_t& last_block) {
-  if (last_block == block_number) return;
-  last_block = block_number;
-  memset(memory, 0xff, bytes);  // NaN as a float, -1 as an integer
-  if ((shared_bytes += bytes) > kMostSharedBytes)
-    fail("a block uses more than 48 KB of shared memory");
+void delete_fence(const std::string& place) { deleted_fence = place; }
+
+void* claim_shared(const void* name, size_t bytes, size_t alignment) {
+  size_t total = bytes;
+  for (const SharedVariable& variable : block->shared) {
+    if (variable.name == name) return variable.memory.get();
+    total += variable.bytes;
+  }
+  if (total > kMostSharedBytes) fail("a block uses more than 48 KB of shared memory");
+  char* const memory = static_cast<char*>(std::aligned_alloc(alignment, bytes));
+  block->shared.push_back({name, bytes, {memory, &std::free}});
+  return memset(memory, 0xff, bytes);  // NaN as a float, -1 as an integer
 }
 
 std::string run_grid(const std::function<void()>& thread_body, dim3 grid, unsigned threads,
@@ -181,21 +258,30 @@ std::string run_grid(const std::function<void()>& thread_body, dim3 grid, unsign
   gridDim = grid;
   blockDim = threads;
   fault.clear();
-  for (unsigned thread = 0; thread < threads; ++thread) {
-    if (!fibers[thread].stack) start_fiber(thread);
+  idle_sleeps = 0;
+  std::vector<uint64_t> unstarted(uint64_t{grid.x} * grid.y);
+  std::iota(unstarted.begin(), unstarted.end(), 0);
+  std::shuffle(unstarted.begin(), unstarted.end(), shuffler);
+  const size_t room = shuffler() % 2 ? kMostBlocks : 1 + shuffler() % kMostBlocks;
+  std::vector<Block*> alive;
+  for (; alive.size() < room && !unstarted.empty(); unstarted.pop_back()) {
+    alive.push_back(block = blocks + alive.size());
+    start_block(unstarted.back());
   }
-  std::vector<uint64_t> blocks(uint64_t{grid.x} * grid.y);
-  std::iota(blocks.begin(), blocks.end(), 0);
-  std::shuffle(blocks.begin(), blocks.end(), shuffler);
-  for (size_t i = 0; i < blocks.size() && fault.empty(); ++i) {
-    blockIdx = {unsigned(blocks[i] % grid.x), unsigned(blocks[i] / grid.x), 0};
-    run_block();
+  while (!alive.empty() && fault.empty()) {
+    const auto chosen = alive.begin() + shuffler() % alive.size();
+    block = *chosen;
+    if (run_block_for(1u << shuffler() % 12)) continue;
+    if (unstarted.empty()) {
+      alive.erase(chosen);
+    } else {
+      start_block(unstarted.back());
+      unstarted.pop_back();
+    }
   }
-  if (!fault.empty()) {  // the fibers are stuck mid-kernel, so they start afresh
-    for (Fiber& fiber : fibers) fiber.stack = nullptr;
-    for (Barrier& barrier : warp_barriers) barrier.waiting.clear();
-    block_barrier.waiting.clear();
-  }
+  if (!fault.empty()) abandon_blocks();
+  block = nullptr;
+  memory.settle();
   return fault;
 }
 
@@ -203,51 +289,81 @@ std::string run_grid(const std::function<void()>& thread_body, dim3 grid, unsign
 
 using namespace emulator;
 
+// The kernels are compiled with -fsanitize=alignment, which calls this for any load or store that
+// its type's alignment forbids. A card would end the launch in the same way.
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  if (!block) std::abort();
+  fail("misaligned address");
+}
+
 int __syncthreads_or(int value) {
-  unsigned& any = block_barrier.values[block_barrier.round % 2][0];
-  any = (block_barrier.waiting.empty() ? 0 : any) | (value != 0);
-  arrive(block_barrier, blockDim.x);
+  Barrier& barrier = block->barrier;
+  unsigned& any = barrier.values[barrier.round % 2][0];
+  any = (barrier.waiting.empty() ? 0 : any) | (value != 0);
+  arrive(barrier, blockDim.x);
   return any;
 }
 
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
   if (mask != 0xffffffffu || distance < 0 || distance >= int(kWarp))
     fail("a shuffle's mask or distance is wrong");
-  Barrier& barrier = warp_barriers[threadIdx.x / kWarp];
+  Barrier& barrier = block->warp_barriers[threadIdx.x / kWarp];
   unsigned* const values = barrier.values[barrier.round % 2];
   values[threadIdx.x % kWarp] = value;
   arrive(barrier, kWarp);
   return values[threadIdx.x % kWarp ^ distance];
 }
 
-void __threadfence() { give_way(); }
-
-void __threadfence_system() {
-  std::vector<HostStore>& stores = fibers[threadIdx.x].unfenced;
-  host_stores->insert(host_stores->end(), stores.begin(), stores.end());
-  stores.clear();
+void __nanosleep(unsigned) {
+  if (++idle_sleeps == kMostIdleSleeps) fail("deadlock: blocks wait for one that cannot start");
+  is_asleep = true;
   give_way();
 }
 
-unsigned atomicMax(unsigned* address, unsigned value) {
-  return atomic(address, [=](unsigned old) { return std::max(old, value); });
+void __threadfence(const char* file, int line) {
+  if (!is_deleted(file, line)) WeakMemory::fence(this_fiber().observer);
+  give_way();
 }
-unsigned atomicInc(unsigned* address, unsigned last) {
-  return atomic(address, [=](unsigned old) { return old >= last ? 0 : old + 1; });
+
+void __threadfence_system(const char* file, int line) {
+  if (is_deleted(file, line)) return;
+  std::vector<HostStore>& stores = this_fiber().unfenced;
+  host_stores->insert(host_stores->end(), stores.begin(), stores.end());
+  stores.clear();
+  __threadfence(file, line);
 }
-unsigned atomicExch(unsigned* address, unsigned value) {
-  return atomic(address, [=](unsigned) { return value; });
+
+Word atomicAdd(Word* address, Word value) {
+  return atomic(address, [=](Word old) { return old + value; });
+}
+Word atomicMax(Word* address, Word value) {
+  return atomic(address, [=](Word old) { return std::max(old, value); });
+}
+Word atomicOr(Word* address, Word value) {
+  return atomic(address, [=](Word old) { return old | value; });
 }
 
 uint4 __ldg(const uint4* address) {
-  if (uintptr_t(address) % sizeof(uint4)) fail("misaligned address");
+  require_aligned(address, sizeof(uint4));
   uint4 value;
   memcpy(&value, address, sizeof(value));
   return value;
 }
 
+Word pg::cuda::load_relaxed(const Word* address) {
+  require_aligned(address, sizeof(Word));
+  return is_shared(address) ? *address : memory.load(this_fiber().observer, address, shuffler);
+}
+
+void pg::cuda::store_relaxed(Word* address, Word value) {
+  require_aligned(address, sizeof(Word));
+  give_way();
+  memory.store(this_fiber().observer, address, value, false);
+}
+
 void pg::cuda::store_to_host(int64_t* address, int64_t value) {
-  fibers[threadIdx.x].unfenced.push_back({address, value, false});
+  require_aligned(address, sizeof(int64_t));
+  this_fiber().unfenced.push_back({address, value, false});
 }
 
 // The device sees its own earlier stores, whether or not the host has them yet.

@@ -16,6 +16,8 @@ struct HostStore {
 };
 
 void seed(uint64_t value);
+// The fence at "file:line" orders nothing from now on.
+void delete_fence(const std::string& place);
 
 // Returns what went wrong, or "". Stores to host memory join `in_flight`, in an order that the
 // hardware could choose.

@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -28,6 +29,7 @@ struct Launch {
 struct UserObject {
   void* pointer;
   void (*destroy)(void*);
+  int waits_left = 2;  // CUDA destroys it on a thread of its own, which no wait is ordered with
 };
 
 struct Graph {
@@ -59,6 +61,7 @@ std::recursive_mutex mutex;
 Settings settings;
 Stream streams[kDevices][kStreams];
 std::vector<std::unique_ptr<Graph>> graphs;
+std::list<UserObject> doomed;
 thread_local int tensor_device = 0, stream_number = 0;
 thread_local std::vector<CUcontext> contexts;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
@@ -167,7 +170,22 @@ cudaError_t cudaDeviceSynchronize() {
   for_each_stream([](Stream& stream) {
     if (is_current(stream.device)) drain(stream);
   });
+  doomed.remove_if([](UserObject& object) {
+    if (object.waits_left-- > 0) return false;
+    object.destroy(object.pointer);
+    return true;
+  });
   return status();
+}
+
+cudaError_t find_symbol(void** address, const void* symbol, size_t bytes) {
+  const Call call("allocation");
+  if (any_capture() && capture_mode != cudaStreamCaptureModeRelaxed)
+    return fail("an allocation during a capture");
+  static std::map<std::pair<CUcontext, const void*>, std::vector<char>> copies;
+  *address =
+      copies.try_emplace({contexts.at(contexts.size() - 1), symbol}, bytes).first->second.data();
+  return cudaSuccess;
 }
 
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
@@ -247,6 +265,8 @@ PYBIND11_MODULE(_controls, controls) {
     tensor_device = device;
     stream_number = stream;
   });
+  controls.def("in_use", [] { return py::make_tuple(tensor_device, stream_number); });
+  controls.def("delete_fence", &delete_fence);
   controls.def("calls", [](const std::string& kind) { return settings.calls[kind]; });
   controls.def("pushed_contexts", [] { return contexts.size(); });
   controls.def("catch_up", [] { for_each_stream(drain); });
@@ -266,7 +286,7 @@ PYBIND11_MODULE(_controls, controls) {
   });
   controls.def("destroy_graph", [](size_t graph) {
     for_each_stream(drain);
-    for (const auto& object : graphs.at(graph)->owned) object->destroy(object->pointer);
+    for (const auto& object : graphs.at(graph)->owned) doomed.push_back(*object);
     *graphs[graph] = {};
   });
 }

@@ -7,7 +7,7 @@ import torch
 
 import pyguard_kernels as pg
 from tests.conftest import HAS_GPU
-from tests.helpers import report_of, run_script
+from tests.helpers import flush_until_graphs_are_released, report_of, run_script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")]
 
@@ -17,8 +17,7 @@ def _graphs_are_released():
     yield
     torch.compiler.reset()
     gc.collect()
-    torch.cuda.synchronize()
-    pg.flush()
+    flush_until_graphs_are_released()
 
 
 @pytest.mark.slow

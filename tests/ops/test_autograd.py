@@ -176,4 +176,4 @@ def test_only_two_numbers_a_position_are_saved():
     )
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         pg.safe_cross_entropy(x, labels)
-    assert sum(t.nbytes for t in saved if t is not x and t is not labels) == 8 * labels.numel() + 8
+    assert sum(t.nbytes for t in saved if t is not x and t is not labels) == 8 * labels.numel() + 16

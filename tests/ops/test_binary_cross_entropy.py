@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 
 import pyguard_kernels as pg
 from tests.helpers import FLOATS, embedded, report_of, strided
-from tests.ops.reference import assert_as_accurate, loss_and_gradient
+from tests.ops.reference import (
+    ENOUGH_TO_COMPARE,
+    assert_as_accurate,
+    assert_within_bound,
+    loss_and_gradient,
+)
 
 PLAIN = pg.safe_binary_cross_entropy, F.binary_cross_entropy
 LOGITS = pg.safe_binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits
@@ -57,22 +62,39 @@ def test_any_combination_of_options(
             x, target.to(x), reduction=reduction, **{k: w.to(x) for k, w in weights.items()}
         )
 
-    def exact(x):
-        if functions is PLAIN:
-            return torchs(x)
-        # Torch's own gradient is sigmoid(x) - t, which loses digits even in float64.
-        t, weight, pos_weight = (
-            torch.as_tensor(v).to(x)
-            for v in (target, weights.get("weight", 1), weights.get("pos_weight", 1))
-        )
-        terms = -weight * (pos_weight * t * F.logsigmoid(x) + (1 - t) * F.logsigmoid(-x))
+    t, weight, pos_weight = (
+        torch.as_tensor(v).double()
+        for v in (target, weights.get("weight", 1), weights.get("pos_weight", 1))
+    )
+
+    def reduced(terms):
         return terms if reduction == "none" else getattr(terms, reduction)()
 
-    assert_as_accurate(
+    def sides(x):
+        """Torch's own gradient is sigmoid(x) - t, which loses digits even in float64."""
+        return -weight * pos_weight * t * F.logsigmoid(x), -weight * (1 - t) * F.logsigmoid(-x)
+
+    def exactly(terms):
+        return loss_and_gradient(lambda x: reduced(terms(x)), x.double(), upstream)
+
+    if functions is PLAIN:
+        exact = loss_and_gradient(torchs, x.double(), upstream)
+        scales = [value.abs() for value in exact]
+    else:
+        exact = exactly(lambda x: sum(sides(x)))
+        growth = 1 + x.double().abs() / 8  # exp errs by a rounding of its argument
+        scales = (
+            exactly(lambda x: sum(sides(x)) * growth)[0],
+            exactly(lambda x: (sides(x)[1] - sides(x)[0]) * growth)[1],
+        )
+    result, torch_result = (
         loss_and_gradient(ours, backend.put(x), upstream),
         loss_and_gradient(torchs, x, upstream),
-        loss_and_gradient(exact, x.double(), upstream),
     )
+    assert [(t.shape, t.dtype) for t in result] == [(t.shape, t.dtype) for t in torch_result]
+    assert_within_bound(result, exact, scales)
+    if values.numel() >= ENOUGH_TO_COMPARE:
+        assert_as_accurate(result, torch_result, exact)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -101,10 +123,9 @@ def test_each_term_of_confident_logits(backend, dtype):
     )
     exact = -F.logsigmoid(x.double()), -torch.sigmoid(-x.double())
     # A GPU's exp errs by a rounding of its argument.
-    roundings = 64 if backend.name == "cuda" else 4
-    torch.testing.assert_close(
-        ours, exact, rtol=roundings * torch.finfo(dtype).eps, atol=0, check_dtype=False
-    )
+    roundings = 4 + x.abs() / 2 * (backend.name in ("cuda", "emulated"))
+    for mine, truth in zip(ours, exact, strict=True):
+        assert ((mine - truth).abs() <= roundings * torch.finfo(dtype).eps * truth.abs()).all()
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2])
@@ -123,9 +144,17 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(backend, dtype):
     )
 
 
-@pytest.mark.parametrize("value", [1.0000001, -1e-45, math.nan, 255])
 @pytest.mark.parametrize(
-    ("function", "name"), [(PLAIN[0], "input"), (PLAIN[0], "target"), (LOGITS[0], "target")]
+    ("function", "name", "value"),
+    [
+        *((PLAIN[0], name, value) for name in ("input", "target") for value in (1.0000001, -1e-45)),
+        *((PLAIN[0], name, value) for name in ("input", "target") for value in (math.nan, 255)),
+        # The first values past what rounding explains.
+        *(
+            (LOGITS[0], "target", value)
+            for value in (1 + 5 * 2**-23, -4.001 * 2**-23, math.nan, 255)
+        ),
+    ],
 )
 def test_a_value_outside_zero_to_one(backend, value, function, name):
     tensors = {key: torch.full((70, 61), 0.5).T for key in ("input", "target")}
@@ -181,3 +210,43 @@ def test_shapes_and_dtypes_that_do_not_fit():
     assert report_of(PLAIN[0], torch.zeros(3, 1), torch.zeros(3)).kind == "shape"
     assert report_of(LOGITS[0], torch.zeros(3).long(), torch.zeros(3)).kind == "dtype"
     assert PLAIN[0](torch.zeros(0), torch.zeros(0)).isnan()
+
+
+@pytest.mark.parametrize("functions", [PLAIN, LOGITS])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("target_dtype", [None, torch.float32, torch.uint8, torch.bool])
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_flat_operands_over_several_tiles_and_a_tail(
+    gpu, functions, reduction, target_dtype, dtype
+):
+    count = 2 * 4096 + 300 * 8 + 3
+    x = (torch.rand(count) * 0.98 + 0.01).to(dtype)
+    target = torch.rand(count).round().to(target_dtype or dtype)
+    if target_dtype == torch.bool:
+        target.view(torch.uint8).mul_(255)  # as Pillow's are
+    upstream = (torch.rand(count if reduction == "none" else ()) + 0.5).to(dtype)
+    weights = {"weight": 3.0, "pos_weight": 0.5} if functions is LOGITS else {"weight": 3.0}
+
+    def loss(function, x, target):
+        given = {name: torch.tensor(value).to(x) for name, value in weights.items()}
+        return function(x, target, reduction=reduction, **given).to(x.dtype)
+
+    def ours(x):
+        return loss(functions[0], x, target.to(gpu))
+
+    def torchs(x):
+        return loss(
+            functions[1],
+            x,
+            (target.view(torch.uint8) > 0 if target_dtype == torch.bool else target).to(x),
+        )
+
+    assert_as_accurate(
+        loss_and_gradient(ours, x.to(gpu), upstream),
+        loss_and_gradient(torchs, x, upstream),
+        loss_and_gradient(torchs, x.double(), upstream),
+    )
+    places = [5, 4096 + 7, count - 1]
+    x[places] = math.nan
+    report = report_of(ours, x.to(gpu))
+    assert (report.name, report.positions) == ("input", [(place,) for place in places])

@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 import pyguard_kernels as pg
 from tests.conftest import Backend
 from tests.helpers import FLOATS, INTEGERS, bits_of, embedded
-from tests.ops.reference import assert_as_accurate, loss_and_gradient
+from tests.ops.reference import (
+    ENOUGH_TO_COMPARE,
+    assert_as_accurate,
+    assert_within_bound,
+    cross_entropy_scales,
+    loss_and_gradient,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the mean is 0/0:pyguard_kernels.GuardWarning")
 
@@ -33,11 +39,14 @@ def compare(backend, logits, labels, weight=None, label_dtype=torch.int64, **opt
     def torchs(x):
         return F.cross_entropy(x, labels, weight if weight is None else weight.to(x), **options)
 
-    assert_as_accurate(
-        ours,
-        loss_and_gradient(torchs, logits.contiguous(), upstream),
-        loss_and_gradient(torchs, logits.double().contiguous(), upstream),
+    exact = loss_and_gradient(torchs, logits.double().contiguous(), upstream)
+    torch_result = loss_and_gradient(torchs, logits.contiguous(), upstream)
+    assert [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in torch_result]
+    assert_within_bound(
+        ours, exact, cross_entropy_scales(logits, labels, upstream, weight, **options)
     )
+    if (labels != options.get("ignore_index", -100)).sum() >= ENOUGH_TO_COMPARE:
+        assert_as_accurate(ours, torch_result, exact)
     assert torch.equal(bits_of(on_device.cpu()), bits_of(before))
 
 

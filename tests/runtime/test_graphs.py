@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime import backend
-from tests.helpers import report_of
+from pyguard_kernels.runtime import backend, pending
+from tests.helpers import flush_until_graphs_are_released, report_of
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def capture(emulator, monkeypatch):
     yield capturing
     for graph in graphs:
         emulator.destroy_graph(graph)
-    pg.flush()  # the autouse fixture then sees that every slot was given back
+    flush_until_graphs_are_released()  # the autouse fixture then sees that no slot is in use
 
 
 def test_a_failed_replay_is_kept_until_it_is_read(capture):
@@ -80,3 +80,5 @@ def test_the_failure_of_a_graph_that_is_gone(emulator):
     emulator.replay(graph)
     emulator.destroy_graph(graph)
     assert report_of(pg.flush).values == [4]
+    assert not pending.ledger.is_idle()  # the slot is in use until CUDA says otherwise
+    flush_until_graphs_are_released()

@@ -286,6 +286,12 @@ def test_is_replica():
     assert not private.is_replica(module)
 
 
+def test_has_saved_tensor_hooks():
+    assert not private.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+
+
 def test_uncompiled():
     module = nn.Identity()
     assert private.uncompiled(torch.compile(module, backend="eager")) is module

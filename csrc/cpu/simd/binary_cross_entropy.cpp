@@ -13,7 +13,7 @@ class TermTile {
   using V = Vector<Real>;
 
  public:
-  explicit TermTile(const BinaryCrossEntropy& problem) : problem_(problem) {
+  explicit TermTile(const BinaryCrossEntropy& problem) : problem_(problem), slack_(problem.slack) {
     for (int i = 0; i < kTile; ++i) ones_[i] = 1;
   }
 
@@ -44,18 +44,20 @@ class TermTile {
     }
   }
 
-  PG_INLINE BinaryTerm<V, VectorMath<Real>> vector_at(int i) const {
+  PG_INLINE BinaryTerm<Real, VectorMath<Real>, V, Vector<Unsigned<sizeof(Real)>>> vector_at(
+      int i) const {
     return {load<V>(values_[0] + i), load<V>(values_[1] + i), load<V>(values_[2] + i),
-            load<V>(values_[3] + i)};
+            load<V>(values_[3] + i), slack_};
   }
 
   PG_INLINE BinaryTerm<Real, ScalarMath> at(int i) const {
     return {load<Real>(values_[0] + i), load<Real>(values_[1] + i), load<Real>(values_[2] + i),
-            load<Real>(values_[3] + i)};
+            load<Real>(values_[3] + i), slack_};
   }
 
  private:
   const BinaryCrossEntropy& problem_;
+  const Real slack_;
   const Real* values_[4];
   alignas(64) Real buffers_[4][kTile], ones_[kTile];
 };
@@ -63,11 +65,10 @@ class TermTile {
 template <class Real, bool kLogits>
 Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
   using V = Vector<Real>;
-  using Bits = Vector<Unsigned<sizeof(Real)>>;
   TermTile<Real> tile(problem);
   alignas(64) Real losses[kTile];
   DoubleSum<Real> total;
-  uint64_t suspects = 0;
+  uint32_t suspects = 0;
   const Real limit = problem.loss.term_limit<Real>();
   for (; begin < end; begin += kTile) {
     const int count = lesser<int64_t>(end - begin, kTile);
@@ -75,7 +76,7 @@ Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
     Vector<IndexOf<Real>> trouble{};
 #pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
-      const V loss = tile.vector_at(i).template checked_loss<kLogits, Bits, Real>();
+      const V loss = tile.vector_at(i).template checked_loss<kLogits>();
       trouble |= ~(magnitude(loss) < limit);
       total.add(loss);
       store(losses + i, loss);
@@ -86,14 +87,13 @@ Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
     if (problem.loss.reduction == Reduction::kNone)
       write_tile(problem.loss.values, begin, count, losses);
   }
-  return {total.total(), 0, suspects};
+  return {total.total(), 0, suspects, 0};
 }
 
 template <class Real, bool kLogits>
 void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_t begin,
               int64_t end) {
   using V = Vector<Real>;
-  using Bits = Vector<Unsigned<sizeof(Real)>>;
   TermTile<Real> tile(problem);
   alignas(64) Real results[kTile] = {};
   const Real scale = problem.gradient_scale();
@@ -103,8 +103,8 @@ void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_
     read_tile(problem.loss.values, begin, count, results);
 #pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
-      store(results + i, tile.vector_at(i).template checked_gradient<kLogits, Bits, Real>(
-                             load<V>(results + i) * scale));
+      store(results + i,
+            tile.vector_at(i).template checked_gradient<kLogits>(load<V>(results + i) * scale));
     }
     write_tile(gradient, begin, count, results);
   }

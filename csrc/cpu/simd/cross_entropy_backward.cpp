@@ -1,4 +1,5 @@
 // Reads each logit once more, and writes its gradient. A position that is not counted gets zeros.
+#include "cpu/simd/fingerprint.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/stage.h"
 
@@ -20,7 +21,7 @@ class BackwardPass {
         smoothing_(problem.smoothing<Real>()),
         total_weight_(problem.total_weight<Real>()) {}
 
-  void run(int64_t begin, int64_t end) {
+  uint32_t run(int64_t begin, int64_t end) {
     while (begin < end) {
       const TilePlan plan =
           plan_tile<Real>(problem_.logits, gradient_, problem_.classes, begin, end - begin);
@@ -32,6 +33,7 @@ class BackwardPass {
       }
       begin += plan.count;
     }
+    return fingerprint_.value();
   }
 
  private:
@@ -43,8 +45,7 @@ class BackwardPass {
       store(upstream_ + (count - 1) / kWidth * kWidth, V{});
       read_tile(upstream, begin, count, upstream_);
     }
-    const V shared =
-        splat<V>(load_float<Real>(upstream.data, upstream.dtype) / problem_.denominator<Real>());
+    const V shared = splat<V>(problem_.upstream_at<Real>(0));
     const Real *const maxima = problem_.maxima<Real>() + begin, *const log_sums =
                                                                     problem_.log_sums<Real>() +
                                                                     begin;
@@ -72,7 +73,7 @@ class BackwardPass {
           is_staged ? stage_.template fill<size>(problem_.logits, first, begin, plan.count)
                     : planes_of(problem_.logits, first, begin);
       write_planes<size>(logits, is_staged ? logits : planes_of(gradient_, first, begin), first,
-                         plan.count,
+                         begin, plan.count,
                          upcoming<T>(problem_.logits, plan, begin, first, size, classes),
                          upcoming<T>(gradient_, plan, begin, first, size, classes), lookahead);
       if (is_staged) stage_.template drain<size>(gradient_, first, begin, plan.count);
@@ -80,26 +81,31 @@ class BackwardPass {
   }
 
   template <int kSize>
-  void write_planes(Planes logits, Planes result, int first_class, int count, Planes next_logits,
-                    Planes next_result, Lookahead<Real> lookahead) const {
+  void write_planes(Planes logits, Planes result, int first_class, int64_t begin, int count,
+                    Planes next_logits, Planes next_result, Lookahead<Real> lookahead) {
     Real weights[kSize];
     for (int plane = 0; plane < kSize; ++plane)
       weights[plane] = problem_.weight_of<Real>(first_class + plane);
+    PlanesPrint<Real, kSize> print(begin, first_class);
     for (int i = 0; i < count; i += kWidth) {
       const Gradient gradient =
           gradient_of([&](const Real* values) PG_LAMBDA { return load<V>(values + i); });
       if (first_class == 0) lookahead.fetch(i);
       const auto counted = labels_.at(i) >= 0;
       const auto label = labels_.at(i) - first_class;
+      V values[kSize];
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) {
         next_logits.fetch<T>(plane, i);
         next_result.fetch<T>(plane, i);
-        const V value = gradient.template at<kSmooth>(load_vector<T>(logits.at<T>(plane, i)),
-                                                      label == plane, splat<V>(weights[plane]));
+        values[plane] = load_vector<T>(logits.at<T>(plane, i));
+        const V value =
+            gradient.template at<kSmooth>(values[plane], label == plane, splat<V>(weights[plane]));
         store_vector<T>(result.at<T>(plane, i), counted ? value : V{});
       }
+      print.add_next(values, counted);
     }
+    fingerprint_.add(print);
   }
 
   void walk_rows(int64_t begin, int count) {
@@ -115,12 +121,23 @@ class BackwardPass {
       const auto write = [&](int c) PG_LAMBDA {
         prefetch(row + c * sizeof(T), 4096);
         const V weights = kSmooth ? class_weights<Real>(problem_, c) : V{};
+        const V logits = load_vector<T>(row + c * sizeof(T));
         store_vector<T>(result + c * sizeof(T),
-                        gradient.template at<kSmooth>(load_vector<T>(row + c * sizeof(T)),
-                                                      label == c, weights));
+                        gradient.template at<kSmooth>(logits, label == c, weights));
+        return logits;
       };
-      for (int c = 0; classes - c > kWidth; c += kWidth) write(c);
-      write(classes - kWidth);  // may overlap the one before
+      for (int c = 0; c < classes;) {
+        const int end = lesser(c + kPrintClasses, classes);
+        RowPrint<Real> print(begin + i, c);
+        for (; end - c >= kWidth; c += kWidth) print.add(write(c), c);
+        if (c < end) {  // a last vector overlaps the one before
+          const auto fresh = lane_numbers<Index>() >= kWidth - (end - c);
+          const V logits = write(end - kWidth);
+          print.add(fresh ? logits : V{}, end - kWidth);
+          c = end;
+        }
+        fingerprint_.add(print);
+      }
     });
   }
 
@@ -130,15 +147,16 @@ class BackwardPass {
   const Real total_weight_;
   Labels<Real> labels_;
   alignas(64) Real max_[kTile], log_sum_[kTile], upstream_[kTile];
+  Fingerprint fingerprint_;
   Stage<T> stage_;
 };
 
 }  // namespace
 
-void cross_entropy_backward(const CrossEntropy& problem, const ClassScores& gradient, int64_t begin,
-                            int64_t count) {
-  visit_variant(problem, [&](auto element, auto smooths) {
-    BackwardPass<typename decltype(element)::Type, smooths>(problem, gradient)
+uint32_t cross_entropy_backward(const CrossEntropy& problem, const ClassScores& gradient,
+                                int64_t begin, int64_t count) {
+  return visit_variant(problem, [&](auto element, auto smooths) {
+    return BackwardPass<typename decltype(element)::Type, smooths>(problem, gradient)
         .run(begin, begin + count);
   });
 }

@@ -1,4 +1,5 @@
 // Reads each logit once, and keeps only a max and a log-sum for each position.
+#include "cpu/simd/fingerprint.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/stage.h"
 
@@ -12,7 +13,7 @@ class ForwardPass {
   using Index = IndexOf<Real>;
   using Softmax = RunningSoftmax<V, MathFor<T>, kSmooth>;
   static constexpr int kWidth = kLanes<Real>;
-  static constexpr int kRowChunk = 2048;  // classes; read twice, the second time from the L1 cache
+  static constexpr int kRowChunk = kPrintClasses;  // read twice, the second time from the L1 cache
 
  public:
   explicit ForwardPass(const CrossEntropy& problem) : problem_(problem) {}
@@ -31,6 +32,7 @@ class ForwardPass {
       totals = totals + finish(begin, plan.count);
       begin += plan.count;
     }
+    totals.fingerprint = fingerprint_.value();
     return totals;
   }
 
@@ -56,19 +58,20 @@ class ForwardPass {
               : stage_.template fill<size>(problem_.logits, first, begin, plan.count);
       const Planes ahead = upcoming<T>(problem_.logits, plan, begin, first, size, problem_.classes);
       if (first == 0) {
-        add_planes<size, true>(planes, first, plan.count, ahead);
+        add_planes<size, true>(planes, first, begin, plan.count, ahead);
       } else {
-        add_planes<size, false>(planes, first, plan.count, ahead);
+        add_planes<size, false>(planes, first, begin, plan.count, ahead);
       }
     });
   }
 
   template <int kSize, bool kFirst>
-  void add_planes(Planes planes, int first_class, int count, Planes ahead) {
+  void add_planes(Planes planes, int first_class, int64_t begin, int count, Planes ahead) {
     Real weights[kSize];
     for (int plane = 0; plane < kSize; ++plane)
       weights[plane] = problem_.weight_of<Real>(first_class + plane);
     Softmax state = Softmax::template empty<Real>();
+    PlanesPrint<Real, kSize> print(begin, first_class);
     for (int i = 0; i < count; i += kWidth) {
       V logits[kSize];
       PG_UNROLL
@@ -76,6 +79,7 @@ class ForwardPass {
         ahead.fetch<T>(plane, i);
         logits[plane] = load_vector<T>(planes.at<T>(plane, i));
       }
+      print.add_next(logits, labels_.at(i) >= 0);
       V highest = logits[0];
       PG_UNROLL
       for (int plane = 1; plane < kSize; ++plane) highest = greater(logits[plane], highest);
@@ -98,6 +102,7 @@ class ForwardPass {
       set_state(i, state, label_logit);
     }
     weight_ = state.weight[0];
+    fingerprint_.add(print);
   }
 
   void walk_rows(int64_t begin, int count) {
@@ -106,7 +111,7 @@ class ForwardPass {
 
     for_each_row(problem_.logits, begin, count, [&](int i, const char* row) PG_LAMBDA {
       if (labels_.label[i] < 0) return;
-      const Softmax state = softmax_of_row(row);
+      const Softmax state = softmax_of_row(row, begin + i);
       max_[i] = state.max[0];
       sum_[i] = sum_lanes<Real>(state.sum);
       if constexpr (kSmooth) {
@@ -118,7 +123,7 @@ class ForwardPass {
   }
 
   // Every lane of the result has the row's max. A last partial vector overlaps the one before.
-  PG_INLINE Softmax softmax_of_row(const char* row) const {
+  PG_INLINE Softmax softmax_of_row(const char* row, int64_t position) {
     const int classes = problem_.classes;
     const auto logits_at = [&](int c) PG_LAMBDA { return load_vector<T>(row + c * sizeof(T)); };
     Softmax state = Softmax::template empty<Real>();
@@ -137,6 +142,7 @@ class ForwardPass {
       Softmax chunk{greater(highest, state.max), V{}, V{}, V{}};
       if (first > 0) state.raise(highest);
       c = first;
+      RowPrint<Real> print(position, first);
       for_each_group<8>(0, (end - first) / kWidth, [&](int, auto size) PG_LAMBDA {
         constexpr int kSize = size;
         V logits[kSize];
@@ -144,6 +150,7 @@ class ForwardPass {
         for (int i = 0; i < kSize; ++i, c += kWidth) {
           prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
           logits[i] = logits_at(c);
+          print.add(logits[i], c);
           if constexpr (kSmooth) chunk.add_to_spread(logits[i], class_weights<Real>(problem_, c));
         }
         chunk.add_all(logits);
@@ -151,11 +158,13 @@ class ForwardPass {
       if (c < end) {
         const auto fresh = lane_numbers<Index>() >= kWidth - (end - c);
         const V logits = logits_at(end - kWidth);
+        print.add(fresh ? logits : V{}, end - kWidth);
         chunk.add(fresh ? logits : splat<V>(-INFINITY));
         if constexpr (kSmooth)
           chunk.add_to_spread(fresh ? logits : chunk.max,
                               fresh ? class_weights<Real>(problem_, end - kWidth) : V{});
       }
+      fingerprint_.add(print);
       state = first == 0 ? chunk
                          : Softmax{chunk.max, state.sum + chunk.sum, state.spread + chunk.spread,
                                    state.weight + chunk.weight};
@@ -194,14 +203,16 @@ class ForwardPass {
     if (problem_.loss.reduction == Reduction::kNone)
       write_tile(problem_.loss.values, begin, count, losses);
     return {total_loss.total(), total_weight.total(),
-            uint64_t{any_lane(bad)} << CrossEntropy::kTarget | uint64_t{any_lane(not_finite)}
-                                                                   << CrossEntropy::kLogits};
+            uint32_t{any_lane(bad)} << CrossEntropy::kTarget | uint32_t{any_lane(not_finite)}
+                                                                   << CrossEntropy::kLogits,
+            0};
   }
 
   const CrossEntropy& problem_;
   Labels<Real> labels_;
   alignas(64) Real max_[kTile], sum_[kTile], spread_[kTile], label_logit_[kTile];
   Real weight_;  // of the classes seen so far, which is the same at every position
+  Fingerprint fingerprint_;
   Stage<T> stage_;
 };
 

@@ -10,13 +10,13 @@ namespace pg::cpu {
 using RejectsAny = bool(const Scan&, int64_t begin, int64_t count);
 template <class Loss>
 using Forward = Totals(const Loss&, int64_t begin, int64_t count);
-template <class Loss, class Gradient>
-using Backward = void(const Loss&, const Gradient&, int64_t begin, int64_t count);
+template <class Loss, class Gradient, class Result = void>
+using Backward = Result(const Loss&, const Gradient&, int64_t begin, int64_t count);
 
 struct Kernels {
   RejectsAny* rejects_any;
   Forward<CrossEntropy>* cross_entropy_forward;
-  Backward<CrossEntropy, ClassScores>* cross_entropy_backward;
+  Backward<CrossEntropy, ClassScores, uint32_t>* cross_entropy_backward;  // gives a fingerprint
   Forward<BinaryCrossEntropy>* binary_cross_entropy_forward;
   Backward<BinaryCrossEntropy, Operand>* binary_cross_entropy_backward;
 };
@@ -26,7 +26,7 @@ namespace PG_ISA {
 
 RejectsAny rejects_any;
 Forward<CrossEntropy> cross_entropy_forward;
-Backward<CrossEntropy, ClassScores> cross_entropy_backward;
+Backward<CrossEntropy, ClassScores, uint32_t> cross_entropy_backward;
 Forward<BinaryCrossEntropy> binary_cross_entropy_forward;
 Backward<BinaryCrossEntropy, Operand> binary_cross_entropy_backward;
 

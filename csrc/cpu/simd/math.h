@@ -1,6 +1,7 @@
 // exp and log on vectors of float or double, good to about one unit in the last place.
 #pragma once
 
+#include "core/loss.h"
 #include "cpu/simd/vector.h"
 
 namespace pg::cpu::PG_ISA {
@@ -48,12 +49,9 @@ class VectorMath {
     return log_of(split.fraction, tiny ? split.exponent - 64 : split.exponent);
   }
 
-  // For y in [-1, 1]. log1p(-1) is below -100 rather than -inf.
-  static PG_INLINE V log1p(V y) {
-    const Split split = split_of(1 + y);
-    const V result = log_of(split.exponent == 0 ? y : split.fraction, split.exponent);
-    return y > -1 ? result : y * 1000;
-  }
+  static PG_INLINE V log_of_small(V x) { return log(x); }
+  static PG_INLINE V log1p(V y) { return log1p_series<Real>(y, y / (2 + y)); }
+  static PG_INLINE V divide(V a, V b) { return a / b; }
 
  private:
   static constexpr PG_INLINE double inverse_factorial(int n) {
@@ -75,15 +73,9 @@ class VectorMath {
             exponent - kShifter};
   }
 
-  // log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2 s = f - s f keeps the leading term exact.
   static PG_INLINE V log_of(V f, V exponent) {
-    const V s = f / (2 + f), square = s * s;
-    constexpr int kTerms = kIsFloat ? 4 : 10;
-    V series = splat<V>(2.0 / (2 * kTerms + 1));
-    PG_UNROLL
-    for (int term = kTerms - 1; term >= 1; --term)
-      series = series * square + Real(2.0 / (2 * term + 1));
-    return exponent * kLn2High + (f + (s * (series * square - f) + exponent * kLn2Low));
+    constexpr int kTerms = kIsFloat ? 4 : 10;  // enough for so narrow a range
+    return exponent * kLn2High + (log1p_series<Real, kTerms>(f, f / (2 + f)) + exponent * kLn2Low);
   }
 };
 

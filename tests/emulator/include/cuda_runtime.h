@@ -24,6 +24,7 @@ enum cudaError_t {
   cudaErrorCallRequiresNewerDriver,
   cudaErrorNoKernelImageForDevice,
   cudaErrorInvalidDeviceFunction,
+  cudaErrorInvalidSymbol,
   cudaErrorUnsupportedPtxVersion,
   cudaErrorJitCompilerNotFound,
   cudaErrorStreamCaptureImplicit,
@@ -65,6 +66,13 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t*, void*, void (*destroy)(void*
                                  unsigned);
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned);
 
+// Each device has a zeroed copy of its own.
+cudaError_t find_symbol(void** address, const void* symbol, size_t bytes);
+template <class T>
+cudaError_t cudaGetSymbolAddress(void** address, const T& symbol) {
+  return find_symbol(address, &symbol, sizeof(T));
+}
+
 struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -78,9 +86,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 int __syncthreads_or(int);
 inline void __syncthreads() { __syncthreads_or(0); }
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
-void __threadfence();
-void __threadfence_system();
-unsigned atomicMax(unsigned*, unsigned);
-unsigned atomicInc(unsigned*, unsigned);
-unsigned atomicExch(unsigned*, unsigned);
+void __nanosleep(unsigned);
+void __threadfence(const char* file = __builtin_FILE(), int line = __builtin_LINE());
+void __threadfence_system(const char* file = __builtin_FILE(), int line = __builtin_LINE());
+unsigned long long atomicAdd(unsigned long long*, unsigned long long);
+unsigned long long atomicMax(unsigned long long*, unsigned long long);
+unsigned long long atomicOr(unsigned long long*, unsigned long long);
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 uint4 __ldg(const uint4*);

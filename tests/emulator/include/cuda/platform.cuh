@@ -10,8 +10,8 @@ namespace emulator {
 
 cudaError_t enqueue(std::function<void()> thread_body, dim3 grid, unsigned threads,
                     size_t argument_bytes, cudaStream_t stream);
-// Fills shared memory with garbage on its first use in each block.
-void claim_shared(void* memory, size_t bytes, uint64_t& last_block);
+// The running block's variable of that name, which starts as garbage.
+void* claim_shared(const void* name, size_t bytes, size_t alignment);
 
 }  // namespace emulator
 
@@ -26,11 +26,16 @@ cudaError_t launch_kernel(void (*kernel)(Arguments...), dim3 grid, unsigned thre
 
 template <class T>
 T& block_shared() {
-  static T instance;
-  static uint64_t last_block = 0;
-  emulator::claim_shared(&instance, sizeof(T), last_block);
-  return instance;
+  static char name;
+  return *static_cast<T*>(emulator::claim_shared(&name, sizeof(T), alignof(T)));
 }
+
+unsigned long long load_relaxed(const unsigned long long* address);
+void store_relaxed(unsigned long long* address, unsigned long long value);
+
+float rough_exp2(float x);
+float rough_log2(float x);
+float rough_reciprocal(float x);
 
 void store_to_host(int64_t* address, int64_t value);
 int64_t load_from_host(const int64_t* address);
