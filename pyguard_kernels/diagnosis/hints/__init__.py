@@ -3,78 +3,105 @@
 A cause is one function that returns its hint, or None when the data does not support it. The
 tables below list the causes in tiers. Every cause of the first tier that has anything to say is
 given, so causes that can both be true share a tier, and one that rules others out goes above them.
+Each cause stands under its id. Scripts read the ids in the scan's JSON, so an id never changes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule
 from pyguard_kernels.diagnosis.hints import casts, floats, labels, markers, masks, nonfinite, rows
 from pyguard_kernels.diagnosis.hints.ids import Ids
 
-_Tiers: TypeAlias = Sequence[Sequence[Callable[..., str | None]]]
+_Tiers: TypeAlias = Sequence[Mapping[str, Callable[..., str | None]]]
 
-_GARBAGE = (markers.cast_from_nan, markers.uninitialised_memory)
+_GARBAGE = {
+    "cast_from_nan": markers.cast_from_nan,
+    "uninitialised_memory": markers.uninitialised_memory,
+}
 
 # What is wrong with the ids proper. A marker such as 255 may be there besides.
 _LABELS: _Tiers = (
     _GARBAGE,
-    (labels.ctc_alphabet, labels.single_output, labels.plus_minus_one),
-    (markers.wrapped_ignore_value, markers.shifted_void),
-    (masks.palette_read_as_grey, masks.palette_read_as_colour, masks.spread_grey_levels),
-    (
-        masks.cityscapes_label_ids,
-        masks.instance_ids,
-        masks.blended_with_void,
-        labels.positions_in_the_whole_batch,
-        labels.counts_from_one,
-        labels.one_value_too_many,
-        labels.head_too_small,
-    ),
-    (labels.more_classes_than_outputs,),
+    {
+        "ctc_alphabet": labels.ctc_alphabet,
+        "single_output": labels.single_output,
+        "plus_minus_one": labels.plus_minus_one,
+    },
+    {"wrapped_ignore_value": markers.wrapped_ignore_value, "shifted_void": markers.shifted_void},
+    {
+        "palette_read_as_grey": masks.palette_read_as_grey,
+        "palette_read_as_colour": masks.palette_read_as_colour,
+        "spread_grey_levels": masks.spread_grey_levels,
+    },
+    {
+        "cityscapes_label_ids": masks.cityscapes_label_ids,
+        "instance_ids": masks.instance_ids,
+        "blended_with_void": masks.blended_with_void,
+        "positions_in_the_whole_batch": labels.positions_in_the_whole_batch,
+        "counts_from_one": labels.counts_from_one,
+        "one_value_too_many": labels.one_value_too_many,
+        "head_too_small": labels.head_too_small,
+    },
+    {"more_classes_than_outputs": labels.more_classes_than_outputs},
 )
 _ROWS: _Tiers = (
     _GARBAGE,
-    (rows.position_ids,),
-    (rows.id_equals_table_size, rows.table_smaller_than_vocabulary),
+    {"position_ids": rows.position_ids},
+    {
+        "id_equals_table_size": rows.id_equals_table_size,
+        "table_smaller_than_vocabulary": rows.table_smaller_than_vocabulary,
+    },
 )
-_NEGATIVE_MARKERS = (markers.torch_ignore_value, markers.minus_one)
+_NEGATIVE_MARKERS = {
+    "torch_ignore_value": markers.torch_ignore_value,
+    "minus_one": markers.minus_one,
+}
 _MARKERS: _Tiers = (
-    (masks.binary_0_255,),
-    (markers.void_label, masks.perhaps_binary_0_255, *_NEGATIVE_MARKERS),
+    {"binary_0_255": masks.binary_0_255},
+    {
+        "void_label": markers.void_label,
+        "perhaps_binary_0_255": masks.perhaps_binary_0_255,
+        **_NEGATIVE_MARKERS,
+    },
 )
 _FRACTIONS: _Tiers = (
-    (casts.divided_by_255, casts.nearly_whole),
-    (casts.soft_labels, casts.interpolated_labels),
+    {"divided_by_255": casts.divided_by_255, "nearly_whole": casts.nearly_whole},
+    {"soft_labels": casts.soft_labels, "interpolated_labels": casts.interpolated_labels},
 )
 _CASTS: _Tiers = (
-    (casts.divided_by_255, casts.nearly_whole),
-    (
-        casts.soft_labels,
-        casts.truncation,
-        casts.collapse_to_bool,
-        casts.wrap_around,
-        casts.overflow,
-    ),
+    {"divided_by_255": casts.divided_by_255, "nearly_whole": casts.nearly_whole},
+    {
+        "soft_labels": casts.soft_labels,
+        "truncation": casts.truncation,
+        "collapse_to_bool": casts.collapse_to_bool,
+        "wrap_around": casts.wrap_around,
+        "overflow": casts.overflow,
+    },
 )
 _INTERVALS: _Tiers = (
-    (floats.bound_between_floats,),
-    (floats.rounding,),
-    (floats.byte_scale,),
-    (floats.raw_scores, floats.marked_target, floats.normalised_target, floats.class_ids_as_target),
+    {"bound_between_floats": floats.bound_between_floats},
+    {"rounding": floats.rounding},
+    {"byte_scale": floats.byte_scale},
+    {
+        "raw_scores": floats.raw_scores,
+        "marked_target": floats.marked_target,
+        "normalised_target": floats.normalised_target,
+        "class_ids_as_target": floats.class_ids_as_target,
+    },
 )
 _NONFINITE: _Tiers = (
-    (nonfinite.softmax_of_inf,),
-    (nonfinite.infinity, nonfinite.nan_from_upstream),
+    {"softmax_of_inf": nonfinite.softmax_of_inf},
+    {"infinity": nonfinite.infinity, "nan_from_upstream": nonfinite.nan_from_upstream},
 )
 _LOGITS: _Tiers = (
-    (
-        nonfinite.infinity,
-        nonfinite.nan_from_upstream,
-        nonfinite.masked_class_with_smoothing,
-        nonfinite.masked_target_class,
-        nonfinite.how_to_allow,
-    ),
+    {
+        "infinity": nonfinite.infinity,
+        "nan_from_upstream": nonfinite.nan_from_upstream,
+        "masked_class_with_smoothing": nonfinite.masked_class_with_smoothing,
+        "masked_target_class": nonfinite.masked_target_class,
+        "how_to_allow": nonfinite.how_to_allow,
+    },
 )
 
 # With these, 255 is a grey level or an accident, and ignoring it would be no fix.
@@ -92,7 +119,7 @@ def hints_for(rule: Rule, facts: Facts) -> list[str]:
 
 
 def causes_of(rule: Rule, facts: Facts) -> dict[str, str]:
-    """The hint of each cause that fits, by the name of its function."""
+    """The hint of each cause that fits, by its id."""
     if rule.role == "logit":
         return _first_tier(_LOGITS, rule, facts)
     if rule.role == "cast":
@@ -122,6 +149,6 @@ def _are_whole(rule: Rule, facts: Facts) -> bool:
 
 def _first_tier(tiers: _Tiers, *evidence: object) -> dict[str, str]:
     for tier in tiers:
-        if hints := {cause.__name__: hint for cause in tier if (hint := cause(*evidence))}:
+        if hints := {name: hint for name, cause in tier.items() if (hint := cause(*evidence))}:
             return hints
     return {}
