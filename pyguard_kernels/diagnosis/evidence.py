@@ -18,6 +18,10 @@ REJECTED: Final = 1
 EMPTY_MEAN: Final = 2
 TOTAL_OVERFLOW: Final = 3
 
+# A check with the role "mean" reads one number: 0 if the mean has any weight, else how many labels
+# there are if all are ignored, else this.
+WEIGHTLESS: Final = -1
+
 # What the values mean to the op. It chooses the wording and the hints.
 Role: TypeAlias = Literal[
     "class",  # class ids, for an op that takes ignore_index
@@ -28,6 +32,7 @@ Role: TypeAlias = Literal[
     "target",  # a soft or binary target in [0, 1]
     "logit",  # the logits behind a loss that is not finite
     "cast",  # values about to be cast; `origin` is the new dtype
+    "mean",  # see WEIGHTLESS; it only warns, and `origin` is the ignore_index
     "value",  # anything else
 ]
 

@@ -10,6 +10,7 @@ from pyguard_kernels.diagnosis.evidence import (
     FINITE,
     NO_OVERFLOW,
     TOTAL_OVERFLOW,
+    WEIGHTLESS,
     WHOLE,
     Facts,
     Rule,
@@ -63,6 +64,8 @@ def explain(
     """The report for elements that broke a rule. `hints` replace those that `facts` would give."""
     if facts.verdict == TOTAL_OVERFLOW:
         return _explain_total_overflow(rule, facts, where, notes)
+    if rule.role == "target":  # its bounds may leave room for rounding
+        rule = rule._replace(low=0, high=1)
     report = Report(
         _kind(rule),
         rule.op,
@@ -77,17 +80,25 @@ def explain(
 
 
 def explain_empty_mean(rule: Rule, facts: Facts, where: Where) -> Report:
-    """The warning for a mean whose denominator is zero; `facts` are the labels'."""
-    if facts.ignored == facts.numel:
-        cause = f"all {facts.numel:,} {rule.name} values equal ignore_index={rule.ignore_index}"
-        hint = (
-            "the logits are not at fault, and the gradient is zero. Check truncation or cropping, "
-            'or use reduction="sum" and divide by max(count, 1).'
-        )
+    """The warning for a mean whose denominator is zero.
+
+    `facts` are the labels', or those of a check with the role "mean".
+    """
+    if rule.role == "mean":
+        count, ignore_index = facts.values[0], rule.origin
     else:
-        cause = f"the weights of the classes in {rule.name} sum to 0"
-        hint = 'the gradient is NaN too. Give those classes a weight, or use reduction="sum".'
-    report = Report("index", rule.op, rule.name, facts.ignored, hints=[hint])
+        count = facts.numel if facts.ignored == facts.numel else WEIGHTLESS
+        ignore_index = str(rule.ignore_index)
+    if count == WEIGHTLESS:
+        cause, advice = f"the weights of the classes in {rule.name} sum to 0", "Check those weights"
+    else:
+        cause = f"all {count:,} {rule.name} values equal ignore_index={ignore_index}"
+        advice = "Check truncation or cropping"
+    hint = (
+        f"the logits are not at fault, and the gradient is zero. {advice}, "
+        'or use reduction="sum" and divide by max(count, 1).'
+    )
+    report = Report("index", rule.op, rule.name, hints=[hint])
     return compose(report, f"{cause}, so the mean is 0/0 = NaN", [], where)
 
 

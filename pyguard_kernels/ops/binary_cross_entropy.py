@@ -16,7 +16,8 @@ from pyguard_kernels.ops.binary_cross_entropy_kernels import (
     fused_binary_cross_entropy,
     torch_loss,
 )
-from pyguard_kernels.ops.stand_ins import poisoned
+from pyguard_kernels.ops.labels import soft_target_rule
+from pyguard_kernels.ops.stand_ins import poisoned, rounding_slack
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce, verify
 from pyguard_kernels.runtime.failures import as_error
@@ -123,7 +124,9 @@ def _portable(operands: Operands, options: Options) -> Tensor:
     input, target, weight, pos_weight = operands
     rules = RULES[int(options.from_logits)]
     input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
-    target, target_is_clean = verify(target, rules[1])
+    slack = rounding_slack(target.dtype)
+    target_rule = soft_target_rule(OPS[1], slack) if options.from_logits else rules[1]
+    target, target_is_clean = verify(target, target_rule)
     # Ranks may differ in their verdicts, and must not differ in the ops that they run.
     is_clean = input_is_clean and target_is_clean and not is_dtensor(input)
     loss, is_bad = torch_loss((input, target, weight, pos_weight), options, is_clean)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, RuleFields
 from pyguard_kernels.ops import fusing, stand_ins
-from pyguard_kernels.runtime import backend, torch_private
+from pyguard_kernels.ops.labels import soft_target_rule
+from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle
 
@@ -26,7 +27,9 @@ def _rules_of(op: str) -> tuple[RuleFields, ...]:
     """In the order of BinaryCrossEntropy::Tensor."""
     return (
         (RANGE, 0, 1, None, op, "input", "probability", ""),
-        (RANGE, 0, 1, None, op, "target", "target", ""),
+        soft_target_rule(op, 0)
+        if op == OPS[1]
+        else (RANGE, 0, 1, None, op, "target", "target", ""),
         (FINITE, 0, 0, None, op, "weight", "value", ""),
         (FINITE, 0, 0, None, op, "pos_weight", "value", ""),
         (FINITE, 0, 0, None, op, "input", "logit", ""),
@@ -48,14 +51,17 @@ def torch_loss(
     weight, pos_weight = (t if t is None else t.to(real) for t in operands[2:])
     is_bad = None
     if not is_clean:
-        input, target, is_bad = stand_ins.ignoring_bad_terms(input, target, options.from_logits)
+        slack = stand_ins.rounding_slack(operands[1].dtype) if options.from_logits else 0.0
+        input, target, is_bad = stand_ins.ignoring_bad_terms(
+            input, target, options.from_logits, slack
+        )
     reduction = fusing.REDUCTIONS[options.reduction]
     if options.from_logits:
         loss = F.binary_cross_entropy_with_logits(
             input, target, weight, reduction=reduction, pos_weight=pos_weight
         )
         return loss, is_bad
-    with torch_private.no_autocast():  # CUDA's refuses this op, even in float32
+    with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):  # CUDA's refuses it
         return F.binary_cross_entropy(input, target, weight, reduction=reduction), is_bad
 
 

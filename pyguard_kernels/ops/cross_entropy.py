@@ -95,7 +95,7 @@ def safe_nll_loss(
     def compute(labels: Tensor) -> Tensor:
         return F.nll_loss(input, labels, weight, ignore_index=ignore_index, reduction=reduction)
 
-    return with_checked_labels(op, input, target, ignore_index, reduction, compute)
+    return with_checked_labels(op, input, target, weight, ignore_index, reduction, compute)
 
 
 def _validated(

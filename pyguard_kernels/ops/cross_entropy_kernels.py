@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, RuleFields
 from pyguard_kernels.ops import edits, fusing
+from pyguard_kernels.ops.empty_means import ignored_if_weightless
 from pyguard_kernels.ops.labels import class_count, label_rule
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
 from pyguard_kernels.runtime import backend, kinds, torch_private
@@ -100,6 +101,8 @@ def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
                 ones = fusing.new_empty(input, upstream.shape, dtype=options.dtype).fill_(1)
                 _backward(ones, input, target, weight, saved, options, ctx.is_original)
         labels, _ = ignoring_bad_labels(target, class_count(input), options.ignore_index)
+        if fusing.REDUCTIONS[options.reduction] == "mean":
+            labels = ignored_if_weightless(labels, weight, options.ignore_index)
         return fusing.torch_gradient(
             lambda x: torch_cross_entropy(x, labels, weight, options), input, upstream
         )

@@ -1,4 +1,4 @@
-"""Class labels for a loss: their shape, dtype and values."""
+"""The targets of a loss: their shape, dtype and values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Rule, RuleFields
 from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
+from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
@@ -23,6 +24,11 @@ def class_count(input: Tensor) -> int:
 def label_rule(op: str, classes: Any, ignore_index: int) -> RuleFields:
     origin = describe_size("input has {} channels", classes)
     return WHOLE, 0, classes - 1, ignore_index, op, "target", "class", origin
+
+
+def soft_target_rule(op: str, slack: float) -> RuleFields:
+    """For a loss of logits, which takes a target that misses [0, 1] by `slack` as it is."""
+    return RANGE, -slack, 1 + slack, None, op, "target", "target", "give or take rounding"
 
 
 def fitted_labels(
@@ -61,6 +67,7 @@ def with_checked_labels(
     op: str,
     input: Tensor,
     target: Tensor,
+    weight: Tensor | None,
     ignore_index: int,
     reduction: str,
     compute: Callable[[Tensor], Tensor],
@@ -71,7 +78,11 @@ def with_checked_labels(
     """
     classes = class_count(input)
     target, is_clean = verify(target, label_rule(op, classes, ignore_index))
-    if is_clean:
-        return compute(target.long())
-    labels, is_bad = ignoring_bad_labels(target, classes, ignore_index)
-    return poisoned(compute(labels), is_bad, reduction)
+    labels, is_bad = (
+        (target.long(), None) if is_clean else ignoring_bad_labels(target, classes, ignore_index)
+    )
+    if reduction == "mean" and input.numel() and op == "cross_entropy":
+        given, labels = labels, ignored_if_weightless(labels, weight, ignore_index)
+        warn_if_empty(op, given, labels, ignore_index, is_bad)
+    loss = compute(labels)
+    return loss if is_bad is None else poisoned(loss, is_bad, reduction)

@@ -38,14 +38,19 @@ def ignoring_bad_labels(target: Tensor, classes: int, ignore_index: int) -> tupl
     return labels.masked_fill(is_bad, ignore_index), is_bad
 
 
+def rounding_slack(dtype: torch.dtype) -> float:
+    """How far a loss of logits lets its target miss [0, 1], as the fused kernels do."""
+    return 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+
+
 def ignoring_bad_terms(
-    input: Tensor, target: Tensor, from_logits: bool = False
+    input: Tensor, target: Tensor, from_logits: bool = False, slack: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A binary cross entropy's float input and target, and where they had to be changed.
 
     Both operands of a bad term are replaced, by a prediction that equals its target.
     """
-    is_valid = (target >= 0) & (target <= 1)
+    is_valid = (target >= -slack) & (target <= 1 + slack)
     if not from_logits:
         is_valid = is_valid & (input >= 0) & (input <= 1)
     even_odds = 0.0 if from_logits else 0.5

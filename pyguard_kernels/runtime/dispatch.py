@@ -43,8 +43,7 @@ def verify(t: Any, rule: RuleFields, wait: bool = False) -> tuple[Any, bool]:
             if is_dynamo_compiling():
                 return _check_op(torch.as_tensor(t), *rule, wait).numpy(), False
         elif kinds.is_dtensor(t):
-            if not shards.is_whole(t):
-                rule = (*rule[:5], f"{rule[5]} (local shard)", *rule[6:])  # type: ignore[assignment]
+            rule = (*rule[:5], shards.name_of(t, rule[5]), *rule[6:])
             return t, verify(shards.local(shards.reduced(t)), rule, wait)[1]
         elif kinds.is_tracing() or kinds.is_wrapper(t):
             return _check_op(t, *rule, wait), False

@@ -52,7 +52,7 @@ def read(
     rule, where = Rule(*fields), locate(site)
     if isinstance(fields, Explained):
         return fields.explain(rule, facts, where)
-    if facts.verdict == EMPTY_MEAN:
+    if facts.verdict == EMPTY_MEAN or rule.role == "mean":
         warn(explain_empty_mean(rule, facts, where), where)
         return None
     return explain(rule, facts, where, notes)

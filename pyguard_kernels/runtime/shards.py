@@ -1,6 +1,6 @@
 """DTensors as the plain tensors that this rank holds. Any other tensor passes through unchanged.
 
-Only `reduced` communicates. The rest is safe in a branch that some ranks do not take.
+Only `whole` and `reduced` communicate. The rest is safe in a branch that some ranks do not take.
 """
 
 from typing import Any
@@ -15,9 +15,15 @@ def local(t: Any) -> Any:
     return t.to_local() if is_dtensor(t) else t
 
 
-def is_whole(t: Any) -> bool:
-    """Whether this rank holds every element."""
-    return not is_dtensor(t) or all(p.is_replicate() or p.is_partial() for p in t.placements)
+def whole(t: Any) -> Any:
+    return t.full_tensor() if is_dtensor(t) else t
+
+
+def name_of(t: Any, name: str) -> str:
+    """What a message calls this rank's part of `t`."""
+    if is_dtensor(t) and not all(p.is_replicate() or p.is_partial() for p in t.placements):
+        return f"{name} (local shard)"
+    return name
 
 
 def is_replicated(t: Any) -> bool:

@@ -24,7 +24,6 @@ are_transforms_active = torch._C._are_functorch_transforms_active
 # Blocks in which one of torch's layers is off.
 no_torch_function = torch._C.DisableTorchFunction
 no_transforms = torch._C._DisableFuncTorch
-no_autocast = torch._C._DisableAutocast
 
 
 def is_proxy_tracing() -> bool:

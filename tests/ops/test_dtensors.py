@@ -157,6 +157,25 @@ def a_failure_on_one_rank_is_held_without_a_hang(mesh):
 
 
 @case
+def loss_parallel_over_no_weight(mesh):
+    x, weight = spread(mesh, torch.randn(4, 10), Shard(1)), spread(mesh, torch.arange(10.0))
+    with loss_parallel(), pytest.warns(pg.GuardWarning, match="sum to 0"):
+        loss = pg.safe_cross_entropy(x.requires_grad_(), torch.zeros(4).long(), weight)
+        loss.backward()
+    assert loss.full_tensor().isnan() and not x.grad.full_tensor().any()
+
+
+@case
+def loss_parallel_with_weights_and_stand_ins(mesh):
+    logits, weight = torch.randn(4, 10, requires_grad=True), torch.rand(10)
+    x = spread(mesh, logits.detach(), Shard(1)).requires_grad_()
+    with loss_parallel(), pytest.raises(pg.GuardError), emulated(), pg.deferred():
+        pg.safe_cross_entropy(x, BAD, spread(mesh, weight)).backward()
+    F.cross_entropy(logits, BAD.masked_fill(BAD > 9, -100), weight).backward()
+    torch.testing.assert_close(x.grad.full_tensor(), logits.grad)
+
+
+@case
 def sharded_tables(mesh):
     for style in RowwiseParallel(input_layouts=Replicate()), ColwiseParallel():
         theirs, ours = torch.nn.Embedding(10, 4), pg.nn.Embedding(10, 4)

@@ -152,12 +152,6 @@ def test_no_transforms():
         )
 
 
-def test_no_autocast():
-    x = torch.ones(2, 2)
-    with torch.autocast("cpu"), private.no_autocast():
-        assert (x @ x).dtype == torch.float32
-
-
 @pytest.mark.parametrize("pre_dispatch", [False, True])
 def test_is_proxy_tracing(pre_dispatch):
     assert answer_inside(
