@@ -49,12 +49,26 @@ def new_clone() -> Path:
     return folder
 
 
-def install_and_demo(source: str | Path, cuda: str, **variables: str) -> None:
+def install_and_demo(
+    source: str | Path, cuda: str, then: Callable[[Path], None] | None = None, **variables: str
+) -> None:
+    """`then` gets the folder of the installed package."""
     scripts = new_venv("torch==2.13.0")
     run(scripts / "pip", "install", source, **variables)
     assert f"CUDA kernels     {cuda}" in run(scripts / "pyguard", "info")
     assert "ignore_index=255" in run(scripts / "python", ROOT / "examples/demo.py")
+    if then:
+        then(next(scripts.parent.glob("lib/*/site-packages/pyguard_kernels")))
     shutil.rmtree(scripts.parent)
+
+
+def run_suite_without_cuda(package: Path) -> None:
+    """With this environment's test tools and libraries, and `package` in place of the source."""
+    clone = new_clone()
+    shutil.rmtree(clone / package.name)
+    shutil.copytree(package, clone / package.name)
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "tests.without_cuda"]
+    print(run(*pytest, cwd=clone, PYTHONPATH=str(clone), PYGUARD_EXAMPLES="20").splitlines()[-1])
 
 
 @functools.cache
@@ -183,7 +197,7 @@ def old_torch() -> None:
 
 STAGES: dict[str, Callable[[], None]] = {
     "cpu-only": lambda: install_and_demo(
-        built("sdist"), "not built", PYGUARD_CUDA="", **without_a_toolkit()
+        built("sdist"), "not built", run_suite_without_cuda, PYGUARD_CUDA="", **without_a_toolkit()
     ),
     "wheel": lambda: install_and_demo(built("wheel"), "nvcc"),
     "sdist": lambda: install_and_demo(built("sdist"), "nvcc"),
