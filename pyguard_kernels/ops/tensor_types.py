@@ -31,9 +31,10 @@ def can_unwrap(*operands: Any) -> bool:
 
 def on_plain_data(ours: Loss, torchs: Loss, input: Any, target: Any, **options: Any) -> Tensor:
     """`ours(input, target, **options)`, where `torchs` is the function that it stands for."""
-    unwrap = shards.local if kinds.is_dtensor(input) else _plain
+    has_subclass = any(map(_is_subclass_with_data, (input, target, *options.values())))
+    unwrap = _plain if has_subclass else shards.local
     loss = ours(unwrap(input), unwrap(target), **{k: unwrap(v) for k, v in options.items()})
-    if kinds.is_dtensor(input):
+    if not has_subclass:
         return shards.replicated_beside(loss, input)  # type: ignore[no-any-return]
     with _Answered(ours, torchs, {"input": input, "target": target, **options}, loss):
         return torchs(input, target, **options)

@@ -27,6 +27,7 @@ import pyguard_kernels as pg
 from pyguard_kernels.runtime import backend
 from tests import emulator
 from tests.helpers import report_of
+from tests.ops.test_subclasses import Mask
 
 pytestmark = pytest.mark.slow
 
@@ -173,6 +174,16 @@ def loss_parallel_with_weights_and_stand_ins(mesh):
         pg.safe_cross_entropy(x, BAD, spread(mesh, weight)).backward()
     F.cross_entropy(logits, BAD.masked_fill(BAD > 9, -100), weight).backward()
     torch.testing.assert_close(x.grad.full_tensor(), logits.grad)
+
+
+@case
+def loss_parallel_with_labels_of_a_subclass(mesh):
+    logits = torch.randn(4, 10)
+    with loss_parallel():
+        loss = pg.safe_cross_entropy(spread(mesh, logits, Shard(1)), GOOD.as_subclass(Mask))
+    torch.testing.assert_close(loss.full_tensor(), F.cross_entropy(logits, GOOD))
+    with pytest.raises(TypeError, match="input must be a tensor"):
+        pg.safe_cross_entropy(None, spread(mesh, GOOD))
 
 
 @case
