@@ -117,6 +117,12 @@ def explain_short_source(
     return compose(replace(report, hints=[hint] if in_rows else []), headline, rows, where)
 
 
+def explain_no_choice(rule: Rule, count: int, where: Where) -> Report:
+    """For ids that cannot be read just now, and are bad whatever they are."""
+    headline = f"no value of {rule.name} can be valid, because {rule.origin}"
+    return compose(Report("index", rule.op, rule.name, count), headline, [], where)
+
+
 def explain_assertion(message: str, rule: Rule, facts: Facts, where: Where) -> Report:
     headline = "the condition is false" + (f": {message}" if message else "")
     return compose(report_of("range", rule, facts, []), headline, [], where)

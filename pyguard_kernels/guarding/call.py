@@ -1,21 +1,22 @@
-"""One call of a guarded op: what a rule uses to check its arguments and to run it."""
+"""One call of a guarded op: what a rule uses to check its arguments."""
 
-import enum
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Facts, Role, Rule, RuleFields, Where
-from pyguard_kernels.diagnosis.report import GuardError, Report
-from pyguard_kernels.guarding.errors import also
+from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.diagnosis.structure import explain_no_choice
 from pyguard_kernels.ops.stand_ins import clamped, zeroed_outside
 from pyguard_kernels.runtime import backend, pending
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
-from pyguard_kernels.runtime.failures import explained
+from pyguard_kernels.runtime.failures import as_error, explained
+from pyguard_kernels.runtime.site import locate
 
 Explain = Callable[[Rule, Facts, Where], Report | None]
 
@@ -23,74 +24,24 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 _FINE = -(2**63)
 
 
-class Pending(enum.Enum):
-    """What an op does in a deferred block, where a CUDA verdict is not known yet."""
-
-    GOES_ON = "goes on"  # with valid stand-ins, and backward does too
-    WAITS = "waits"  # and goes on with stand-ins if the failure is held for other ranks
-    RAISES = "waits, raises alone"  # no stand-in would get it safely through backward
-
-
-@dataclass(frozen=True, eq=False)
-class Options:
-    fuse: bool
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Torch's own kernel for one overload on one device."""
-
-    op: str  # as the user writes it
-    call: Callable[..., Any]
-    pending: Pending
-    in_place: bool
-    cpu_error: type  # what it raises for a bad value in a CPU tensor
-
-
 class Call:
-    __slots__ = ("_diagnose", "_kernel", "_keys", "_skipped", "in_derivative", "op", "options")
+    in_derivative = False  # forward has checked the values, but autograd saved no stand-in
+    is_shard = False  # the tensors to check are this rank's part of larger ones
+    is_fused = False  # the kernel that will run checks the values itself
+    # Torch judges dtypes and shapes. If it refuses the call, this may raise a better error.
+    diagnose: Callable[[], None] | None = None
+    afterwards: Callable[[Any], None] | None = None  # is shown the kernel's result
 
-    def __init__(self, kernel: Kernel, keys: Any, options: Options, in_derivative: bool) -> None:
-        self._kernel, self._keys, self.in_derivative = kernel, keys, in_derivative
-        self.op, self.options = kernel.op, options
-        self._skipped = False
-        self._diagnose: Callable[[], None] | None = None
+    def __init__(self, op: str, waits: bool) -> None:
+        self.op, self._waits = op, waits
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls torch's kernel."""
-        if self._skipped:
-            return args[0]
-        try:
-            return self._kernel.call(self._keys, *args, **kwargs)
-        except (RuntimeError, IndexError, ValueError) as refusal:
-            try:
-                if self._diagnose:
-                    self._diagnose()
-            except GuardError as error:
-                raise also(type(refusal), error) from None
-            raise
-
-    def if_refused(self, diagnose: Callable[[], None]) -> None:
-        """Leaves a dtype or shape for torch to judge. If it refuses, `diagnose` may say more."""
-        self._diagnose = diagnose
-
-    def accepts(self, t: Tensor, rule: RuleFields, has_stand_in: bool = True) -> bool:
-        """Checks `t`. If that neither raises nor gives True, the rule must use a stand-in."""
-        if self.in_derivative:  # forward checked it, but autograd saved no stand-in
+    def accepts(self, t: Tensor, rule: RuleFields) -> bool:
+        """Checks `t`. If that neither raises nor gives True, the rule must give a stand-in."""
+        if self.in_derivative:
             return False
-        kernel = self._kernel
-        waits = kernel.pending is not Pending.GOES_ON or not has_stand_in
-        try:
-            if verify(t, rule, waits)[1]:
-                return True
-            if waits and not backend.native.is_capturing():  # the failure is held for other ranks
-                self._skipped = kernel.in_place
-                is_stuck = kernel.pending is Pending.RAISES or not has_stand_in
-                if is_stuck and not self._skipped and (held := pending.ledger.collect(agree=False)):
-                    raise held
-        except GuardError as error:
-            raise self.as_torch_would(error, t) from error.__cause__
-        return False
+        if self.is_shard:
+            rule = (*rule[:5], f"{rule[5]} (local shard)", *rule[6:])  # type: ignore[assignment]
+        return verify(t, rule, self._waits)[1]
 
     def accepts_worded(self, t: Tensor, rule: RuleFields, explain: Explain) -> bool:
         """As `accepts`, with a report that `explain` writes."""
@@ -103,22 +54,51 @@ class Call:
             offenders, (WHOLE, 1, 0, _FINE, self.op, name, "value", ""), explain
         )
 
-    def ids(
-        self, t: Tensor, low: int, high: int, name: str, role: Role = "index", origin: str = ""
-    ) -> Tensor:
+    def ids(self, t: Tensor, low: int, high: int, name: str, role: Role, origin: str) -> Tensor:
         """`t` if every id is in `low..high`, and otherwise its stand-in."""
         rule = WHOLE, low, high, None, self.op, name, role, origin
         if t.dtype not in INDEX_DTYPES:
-            self.if_refused(lambda: refuse_dtype(t, [torch.int64], self.op, name, Rule(*rule)))
+            self.diagnose = lambda: refuse_dtype(t, [torch.int64], self.op, name, Rule(*rule))
             return t
-        return t if self.accepts(t, rule, low <= high) else clamped(t, low, high)
+        if low > high:
+            self.require_empty(t, rule)
+            return t
+        if self.accepts(t, rule):
+            return t
+        if self.in_derivative and low == 0:  # index_fill's hands its negative ids to index_select
+            t = t.where(t >= 0, t + (high + 1)) if self.op == "index_select" else t
+        return clamped(t, low, high)
+
+    def require_empty(self, t: Tensor, rule: RuleFields) -> None:
+        """With no valid value there is no stand-in, so this raises at once in every mode."""
+        if t.numel():
+            if not backend.native.is_capturing():
+                verify(t, rule, wait=True)
+            held = pending.ledger.collect(agree=False)
+            raise held or as_error([explain_no_choice(Rule(*rule), t.numel(), locate())])
 
     def within(self, t: Tensor, high: float, name: str, role: Role = "value") -> Tensor:
         """`t` if every value is in `[0, high]`, and otherwise its stand-in."""
-        if t.is_complex() or self.accepts(t, (RANGE, 0, high, None, self.op, name, role, "")):
-            return t
-        return zeroed_outside(t, high)
+        return t if self.is_within(t, high, name, role) else zeroed_outside(t, high)
 
-    def as_torch_would(self, error: GuardError, t: Tensor) -> GuardError:
-        is_ours = error.report is not None and error.report.op == self.op
-        return also(self._kernel.cpu_error if t.is_cpu and is_ours else GuardError, error)
+    def is_within(self, t: Tensor, high: float, name: str, role: Role) -> bool:
+        return self.accepts(as_computed_with(t), (RANGE, 0, high, None, self.op, name, role, ""))
+
+
+def holds_failures() -> bool:
+    """Whether an op may have to go on although its check has failed."""
+    return pending.ledger.all_ranks
+
+
+def as_computed_with(t: Tensor) -> Tensor:
+    """`t` as torch's arithmetic reads it: after `set_flush_denormal`, a denormal is 0."""
+    flushes_denormals = sys.float_info.min / 2 == 0
+    return t * 1 if flushes_denormals and t.is_cpu and t.is_floating_point() else t
+
+
+def frame_running(function: Callable[..., Any]) -> FrameType | None:
+    """Some of torch's Python functions reshape an argument or split it between two ops."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame

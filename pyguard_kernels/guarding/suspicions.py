@@ -15,6 +15,7 @@ from pyguard_kernels.diagnosis import mistakes
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule, RuleFields, Where
 from pyguard_kernels.diagnosis.message import explain_empty_mean
 from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.dispatch import examine, survey, verify
 from pyguard_kernels.runtime.failures import explained, warn
 from pyguard_kernels.runtime.site import locate, record_site
@@ -52,10 +53,15 @@ def _if_early(op: str, t: Tensor) -> _History | None:
     history = _histories.get(key) or _histories.setdefault(key, _History(site))
     if history.calls >= FIRST_CALLS or not t.numel():
         return None
-    if t.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _is_capturing(t):
         return None
     history.calls += 1
     return history
+
+
+def _is_capturing(t: Tensor) -> bool:
+    # The extension knows only the devices that it has been used on.
+    return backend.native.is_capturing() or (t.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _warn_once(history: _History, explain: partial[Report]) -> None:
@@ -74,12 +80,12 @@ def _outside_unit_interval(op: str, name: str, t: Tensor) -> Facts | None:
 
 
 def class_loss(op: str, scores: Tensor, labels: Tensor, ignore_index: int) -> None:
-    if (history := _if_early(op, scores)) is None:
+    if (history := _if_early(op, labels)) is None:
         return
     classes = scores.shape[scores.dim() > 1]
     if classes < 2:
         return
-    if op == "cross_entropy" and _are_probabilities(scores.detach()):
+    if op == "cross_entropy" and not scores.is_meta and _are_probabilities(scores.detach()):
         _warn_once(history, partial(mistakes.softmax_twice, op, classes))
     # Class-sorted data sets begin with many zeros too, so this is for masks in training.
     is_mask = labels.dim() >= 3 and torch.is_grad_enabled()

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pyguard_kernels.guarding import overrides
-from pyguard_kernels.guarding.call import Options
+from pyguard_kernels.guarding import overrides, state
 from pyguard_kernels.guarding.compiled import run_eagerly
 from pyguard_kernels.guarding.errors import require_live_context
+from pyguard_kernels.guarding.state import Options
 from pyguard_kernels.runtime import deferral, pending, site
 
 _lock = threading.Lock()
@@ -40,7 +40,7 @@ def guard(
             raise TypeError(f"guard: {name} must be True or False, not {flag!r}")
     require_live_context()
     with ExitStack() as stack:
-        stack.enter_context(_in_force(Options(fuse)))
+        stack.enter_context(_in_force(Options(fuse, keep_compiled)))
         if not keep_compiled:
             stack.enter_context(run_eagerly())
         if deferred:
@@ -74,5 +74,5 @@ def _in_force(options: Options) -> Iterator[None]:
 
 
 def _apply_latest() -> None:
-    overrides.options = _open[-1] if _open else None
+    state.options = _open[-1] if _open else None
     site.names_modules = bool(_open)

@@ -11,6 +11,7 @@ from pyguard_kernels.ops.empty_means import ignored_if_weightless
 from pyguard_kernels.ops.labels import class_count, label_rule
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
 from pyguard_kernels.runtime import backend, kinds, torch_private
+from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle
 
@@ -33,7 +34,8 @@ def torch_cross_entropy(
 ) -> Tensor:
     """Torch's own, in the precision that the kernels work in."""
     real = fusing.real_dtype(input.dtype)
-    return torch.nn.functional.cross_entropy(
+    return already_checked(
+        torch.nn.functional.cross_entropy,
         input.to(real),
         target,
         weight if weight is None else weight.to(real),

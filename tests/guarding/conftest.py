@@ -10,8 +10,8 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def _new_call_sites_and_guard_left_off():
-    from pyguard_kernels.guarding import overrides, suspicions
+    from pyguard_kernels.guarding import state, suspicions
 
     suspicions.forget()
     yield
-    assert overrides.options is None
+    assert state.options is None

@@ -97,7 +97,10 @@ def embedding(r, name):
     rows = r.size()
     table = r.floats([rows, r.randint(1, 3)])
     ids = r.ids(r.shape(0, 1, 2), rows, int32=True)
-    return {"weight": table, "self": table, "indices": ids, "max_norm": 0.5, "norm_type": 2.0}
+    sample = {"weight": table, "self": table, "indices": ids, "max_norm": 0.5, "norm_type": 2.0}
+    # The CPU's max_norm pass counts a negative id from the end. CUDA's writes before the table.
+    is_unsafe = name == "embedding_renorm_" and _outside(ids, 0, rows)
+    return {**sample, "is_bad": True} if is_unsafe else sample
 
 
 def embedding_bag(r, name):
@@ -249,7 +252,7 @@ _SAMPLES = {
     ctc: "ctc_loss _ctc_loss",
     embedding: "embedding embedding_renorm_",
     embedding_bag: "embedding_bag _embedding_bag _embedding_bag_forward_only",
-    subscript: "index index_put _index_put_impl_",
+    subscript: "index index_put index_put_ _index_put_impl_",
     slices: "index_select index_add index_add_ index_reduce index_reduce_ index_copy index_copy_ "
     "index_fill index_fill_",
     elements: "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_",

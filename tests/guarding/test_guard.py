@@ -83,6 +83,52 @@ def test_the_error_is_torchs_class_too_and_pickles():
     assert isinstance(caught.value, pg.GuardError)
 
 
+@pytest.mark.parametrize(
+    "op", [lambda: LOGITS[BAD], lambda: F.cross_entropy(LOGITS, GOOD[:2])], ids=["index", "shape"]
+)
+def test_the_same_except_clause_takes_the_error(op):
+    def handler():
+        try:
+            op()
+        except RuntimeError:
+            return RuntimeError
+        except (IndexError, ValueError):
+            return "the later clause"
+
+    with pg.guard():
+        guarded = handler()
+    assert guarded == handler() == "the later clause"
+
+
+DENORMAL = torch.tensor([1e-45])
+WITH_DENORMALS = {
+    "a row of zeros": lambda t: torch.multinomial(torch.zeros(3), 1),
+    "a row of denormals": lambda t: torch.multinomial(DENORMAL, 1),
+    "a negative weight": lambda t: torch.multinomial(torch.cat([t, torch.ones(1)]), 1),
+    "bernoulli": torch.bernoulli,
+    "poisson": torch.poisson,
+    "normal": lambda t: torch.normal(0.0, t),
+    "binary_cross_entropy": lambda t: F.binary_cross_entropy(t, t),
+}
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("op", WITH_DENORMALS)
+def test_a_denormal_is_what_torch_takes_it_for(op, flush):
+    def refusal(negative=-DENORMAL):
+        torch.set_flush_denormal(flush)
+        try:
+            WITH_DENORMALS[op](negative)
+        except RuntimeError as error:
+            return type(error)
+        finally:
+            torch.set_flush_denormal(False)
+
+    with pg.guard():
+        guarded = refusal()
+    assert guarded is (refusal() and pg.GuardError)
+
+
 def test_a_bad_op_in_place_writes_nothing(device):
     t = torch.zeros(4, device=device)
     with pg.guard(), pytest.raises(pg.GuardError, match=r"^index_put_: "):
@@ -120,7 +166,7 @@ def test_a_dead_context_is_named_on_entry(monkeypatch):
 
 
 def test_groups_must_be_aligned_where_cuda_needs_it(monkeypatch):
-    monkeypatch.setattr(segments, "_uses_tma", lambda t: True)
+    monkeypatch.setattr(segments, "_uses_tma", lambda *_: True)
     rows, experts = torch.ones(32, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16()
     offs = torch.tensor([12, 32], dtype=torch.int32)
     with pg.guard():

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from pyguard_kernels.guarding.call import Pending
 from pyguard_kernels.guarding.table import TABLE
 
 MANUAL = Path(__file__).parents[2] / "docs" / "guard.md"
@@ -13,8 +12,8 @@ HEADER = "| Op | Valid | When deferred |\n|---|---|---|\n"
 def _line(row):
     names = dict.fromkeys(row.written_as or name.partition(".")[0] for name in row.overloads)
     in_place = all(name.partition(".")[0].endswith("_") for name in row.overloads)
-    pending = Pending.WAITS if in_place else row.pending
-    return f"| {', '.join(f'`{name}`' for name in names)} | {row.valid} | {pending.value} |\n"
+    pending = "waits" if in_place or row.waits else "goes on"
+    return f"| {', '.join(f'`{name}`' for name in names)} | {row.valid} | {pending} |\n"
 
 
 def current(text):

@@ -19,7 +19,7 @@ from tests.helpers import ROOT
 MODULE = Path(private.__file__)
 SOURCES = sorted(MODULE.parent.parent.rglob("*.py"))
 PYTHONS_OWN = {"_getframe", "_replace", "_asdict", "_fields", "_make", "_native"}
-NOT_MOVED_YET = {"site.py", "compiled.py", "embeddings.py"}
+NOT_MOVED_YET = {"site.py", "compiled.py"}
 # These take an attribute's name as a string.
 BY_NAME = {"getattr", "setattr", "hasattr", "delattr", "replaced", "attrgetter", "methodcaller"}
 

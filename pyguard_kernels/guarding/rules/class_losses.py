@@ -1,8 +1,5 @@
 """`cross_entropy` and `nll_loss`."""
 
-import os
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
@@ -10,25 +7,19 @@ from torch import Tensor
 
 from pyguard_kernels import ops
 from pyguard_kernels.diagnosis.evidence import Rule
-from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call
+from pyguard_kernels.guarding.rules.forms import StandIns, reads
 from pyguard_kernels.ops.fusing import REDUCTIONS
-from pyguard_kernels.ops.labels import (
-    class_count,
-    fitted_labels,
-    label_rule,
-    require_class_weights,
-)
-from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
-from pyguard_kernels.runtime import pending
+from pyguard_kernels.ops.labels import class_count, fitted_labels, label_rule, require_class_weights
+from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
 from pyguard_kernels.runtime.casts import refuse_dtype
 
 MEAN = REDUCTIONS.index("mean")
 _LABEL_DTYPES = (torch.int64, torch.uint8)
-_SAFE_OPS = os.path.dirname(ops.__file__) + os.sep
 
 
+@reads(1, when=lambda scores, target, *_: target.dtype in _LABEL_DTYPES)
 def class_loss(
     call: Call,
     scores: Tensor,
@@ -36,88 +27,98 @@ def class_loss(
     weight: Tensor | None = None,
     reduction: int = MEAN,
     ignore_index: int = -100,
-    *smoothing: float,
-) -> Any:
+    smoothing: float = 0.0,
+) -> StandIns:
     op, shape = call.op, scores.shape
-    settings = weight, reduction, ignore_index, *smoothing
-    if not shape or ((call.options.fuse or pending.ledger.blocks) and _is_inside_safe_op()):
-        return call.run(scores, target, *settings)
-    call.if_refused(lambda: _diagnose(op, scores, target, weight, ignore_index))
-    if not _are_labels_of(shape, target):
+    if not shape:
+        return None
+    call.diagnose = lambda: _diagnose(op, scores, target, weight, ignore_index)
+    if target.dtype not in _LABEL_DTYPES or not (call.is_shard or _fits(shape, target)):
         if op == "cross_entropy" and target.shape == shape and target.is_floating_point():
             suspicions.probability_targets(op, scores, target)
-        return call.run(scores, target, *settings)
+        return None
     if not scores.is_floating_point():
-        return call.run(scores, target, *settings)
-
+        return None
     suspicions.class_loss(op, scores, target, ignore_index)
-    if (
-        call.options.fuse
-        and op == "cross_entropy"
-        and _can_fuse(scores, target, weight, *smoothing)
-    ):
-        try:
-            return ops.safe_cross_entropy(
-                scores,
-                target,
-                weight,
-                ignore_index=ignore_index,
-                reduction=REDUCTIONS[reduction],
-                label_smoothing=smoothing[0] if smoothing else 0.0,
-                allow_nonfinite=True,
-            )
-        except GuardError as error:
-            raise call.as_torch_would(error, target) from error.__cause__
+    if call.is_fused:
+        return None
     classes = shape[len(shape) > 1]
-    rule = label_rule(op, classes, ignore_index)
-    if call.accepts(target, rule):
-        loss = result = call.run(scores, target, *settings)
-    else:
-        labels, is_bad = ignoring_bad_labels(target, classes, ignore_index)
-        loss = call.run(scores, labels, *settings)
-        result = poisoned(loss, is_bad, REDUCTIONS[reduction])
     if reduction == MEAN:
-        suspicions.empty_mean(loss, target, rule)
-    return result
+        rule = label_rule(op, classes, ignore_index)
+        call.afterwards = lambda loss: suspicions.empty_mean(loss, target, rule)
+    return _labels(call, 1, target, classes, ignore_index)
 
 
-def nll_kernel(
-    call: Call,
-    scores: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-    **options: Any,
-) -> Any:
+@reads(1)
+def nll_kernel(call: Call, *args: Any, **options: Any) -> StandIns:
     """What both losses come down to, seen alone under a dispatch mode or `torch.func`."""
-    if scores.dim() and target.dtype in _LABEL_DTYPES:
-        call.accepts(target, label_rule(call.op, class_count(scores), ignore_index))
-    return call.run(scores, target, weight, reduction, ignore_index, **options)
+    return _kernel_labels(call, 1, *args)
 
 
-def _are_labels_of(shape: torch.Size, target: Tensor) -> bool:
-    if target.dtype not in _LABEL_DTYPES:
-        return False
+@reads(2)
+def nll_backward(call: Call, gradient: Tensor, *args: Any) -> StandIns:
+    return _kernel_labels(call, 2, *args[:5])
+
+
+def _kernel_labels(
+    call: Call, place: int, scores: Tensor, target: Tensor, _: Any, __: int, ignore_index: int
+) -> StandIns:
+    if not scores.dim() or target.dtype not in _LABEL_DTYPES:
+        return None
+    return _labels(call, place, target, class_count(scores), ignore_index)
+
+
+def _labels(call: Call, place: int, target: Tensor, classes: int, ignore_index: int) -> StandIns:
+    rule = label_rule(call.op, classes, ignore_index)
+    can_ignore = target.dtype == torch.int64 or 0 <= ignore_index <= 255
+    if not classes and not can_ignore:
+        call.require_empty(target, rule)
+    if call.accepts(target, rule):
+        return None
+    labels, _ = ignoring_bad_labels(target, classes, ignore_index if can_ignore else 0)
+    return {place: labels.to(target.dtype)}
+
+
+def _fits(shape: torch.Size, target: Tensor) -> bool:
     if len(shape) == 1:
         return target.shape in ((), (1,))
     return target.shape == (shape[0], *shape[2:])
 
 
-def _can_fuse(scores: Tensor, target: Tensor, weight: Tensor | None, smoothing: float = 0) -> bool:
+def can_fuse(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> bool:
     """Whatever torch might refuse, or read in its own way, stays with torch."""
     if weight is not None and (weight.requires_grad or weight.device != scores.device):
         return False
-    is_usual = target.dtype == torch.int64 and scores.dim() > 1 and target.device == scores.device
-    return is_usual and 0 <= smoothing <= 1
+    if scores.dim() < 2 or not scores.is_floating_point() or not 0 <= smoothing <= 1:
+        return False
+    is_usual = target.dtype == torch.int64 and target.device == scores.device
+    return is_usual and _fits(scores.shape, target)
 
 
-def _is_inside_safe_op() -> bool:
-    """Those call torch with labels that they have checked, and must not be sent to themselves."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.startswith(_SAFE_OPS):
-        frame = frame.f_back
-    return frame is not None
+def fused(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
+    return ops.safe_cross_entropy(
+        scores,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=REDUCTIONS[reduction],
+        label_smoothing=smoothing,
+        allow_nonfinite=True,
+    )
 
 
 def _diagnose(op: str, scores: Tensor, target: Tensor, weight: Tensor | None, ignore: int) -> None:

@@ -12,6 +12,7 @@ from pyguard_kernels.diagnosis import structure
 from pyguard_kernels.diagnosis.evidence import Facts, Position, Rule, Where
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.call import INDEX_DTYPES, Call
+from pyguard_kernels.guarding.rules.forms import Procedure, StandIns, changed, reads
 from pyguard_kernels.ops.stand_ins import unexpanded
 from pyguard_kernels.runtime import torch_private
 
@@ -31,17 +32,19 @@ def rising(offsets: Tensor, size: int) -> Tensor:
     return offsets.clamp(0, size).cummax(-1).values
 
 
-def masked_scatter(call: Call, t: Tensor, mask: Tensor, source: Tensor, **options: Any) -> Any:
+@reads(1)
+def masked_scatter(call: Call, t: Tensor, mask: Tensor, source: Tensor, **_: Any) -> StandIns:
     shape = _broadcast(t.shape, mask.shape)
-    if shape is not None and mask.dtype == torch.bool and source.numel() < math.prod(shape):
-        mask = _fitting_mask(call, mask, shape, source.shape)
-    return call.run(t, mask, source, **options)
+    if shape is None or mask.dtype != torch.bool or source.numel() >= math.prod(shape):
+        return None
+    return changed((1, mask, _fitting_mask(call, mask, shape, source.shape)))
 
 
+@reads(1)
 def masked_scatter_backward(
     call: Call, gradient: Tensor, mask: Tensor, source: Sequence[int]
-) -> Any:
-    return call.run(gradient, _fitting_mask(call, mask, gradient.shape, source), source)
+) -> StandIns:
+    return changed((1, mask, _fitting_mask(call, mask, gradient.shape, source)))
 
 
 def _broadcast(first: torch.Size, second: torch.Size) -> torch.Size | None:
@@ -76,52 +79,80 @@ def _nth_set(mask: Tensor, n: int) -> Position:
     return tuple(int(coordinate) for coordinate in torch.unravel_index(flat, mask.shape))
 
 
-def repeat_interleave(call: Call, repeats: Tensor, **options: Any) -> Any:
-    if repeats.dim() == 1 and len(repeats) and repeats.dtype in INDEX_DTYPES:
-        repeats = call.within(repeats, math.inf, "repeats")
-        wanted = options.get("output_size")
-        if wanted is not None and wanted >= 0:
-            total = repeats.sum()
-            explain = partial(structure.explain_total, f"output_size={wanted}")
-            if not call.accepts_where(total != wanted, total, "repeats", explain):
-                repeats = repeats.where(total == wanted, 0)
-                repeats[0] += wanted - repeats.sum()
-    return call.run(repeats, **options)
+@reads(0)
+def repeat_interleave(call: Call, given: Tensor, output_size: int | None = None) -> StandIns:
+    if given.dim() != 1 or not len(given) or given.dtype not in INDEX_DTYPES:
+        return None
+    repeats = call.within(given, math.inf, "repeats")
+    if output_size is not None and output_size >= 0:
+        total = repeats.sum()
+        explain = partial(structure.explain_total, f"output_size={output_size}")
+        if not call.accepts_where(total != output_size, total, "repeats", explain):
+            repeats = _summing_to(output_size, repeats)
+    return changed((0, given, repeats))
 
 
-def bincount(call: Call, t: Tensor, *rest: Any, **options: Any) -> Any:
-    if not t.is_floating_point() and t.dtype.is_signed:
-        t = call.within(t, math.inf, "input")
-    return call.run(t, *rest, **options)
+def _summing_to(total: int, counts: Tensor) -> Tensor:
+    """`counts`, cut short or with a longer last one if their sum is not `total`."""
+    ends = counts.long().clamp(max=total).cumsum(-1).clamp(max=total)
+    ends[..., -1] = total
+    return ends.diff(prepend=torch.zeros_like(ends[..., :1])).to(counts.dtype)
 
 
-def segment_reduce(call: Call, data: Tensor, reduce: str, **options: Any) -> Any:
+@reads(0, elementwise=True)
+def bincount(call: Call, t: Tensor, *_: Any) -> StandIns:
+    if t.is_floating_point() or t.is_complex() or not t.dtype.is_signed:
+        return None
+    return changed((0, t, call.within(t, math.inf, "input")))
+
+
+@reads("lengths", "offsets")
+def segment_reduce(call: Call, data: Tensor, *_: Any, **options: Any) -> StandIns:
     axis, lengths, offsets = options.get("axis", 0), options.get("lengths"), options.get("offsets")
-    if -data.dim() <= axis < data.dim():
-        size = data.shape[axis]
-        if offsets is not None:
-            if offsets.dim() and offsets.dtype in INDEX_DTYPES:
-                explain = partial(structure.explain_offsets, size, f"entries along axis {axis}")
-                call.accepts_where(misplaced(offsets, size), offsets, "offsets", explain)
-        elif lengths is not None and lengths.dim() and lengths.dtype in INDEX_DTYPES:
-            total = call.within(lengths, math.inf, "lengths").sum(-1)
-            bad = total > size if options.get("unsafe") else total != size
-            explain = partial(structure.explain_total, f"the {size} entries along axis {axis}")
-            call.accepts_where(bad, total, "lengths", explain)
-    return call.run(data, reduce, **options)
+    given = lengths if offsets is None else offsets
+    if given is None or not given.dim() or given.dtype not in INDEX_DTYPES or not given.numel():
+        return None
+    if not -data.dim() <= axis < data.dim():
+        return None
+    size = data.shape[axis]
+    if offsets is not None:
+        explain = partial(structure.explain_offsets, size, f"entries along axis {axis}")
+        is_valid = call.accepts_where(misplaced(offsets, size), offsets, "offsets", explain)
+        return None if is_valid else {"offsets": rising(offsets, size)}
+    lengths = call.within(given, math.inf, "lengths")
+    total = lengths.sum(-1)
+    bad = total > size if options.get("unsafe") else total != size
+    explain = partial(structure.explain_total, f"the {size} entries along axis {axis}")
+    if not call.accepts_where(bad, total, "lengths", explain):
+        lengths = _summing_to(size, lengths).where(bad.unsqueeze(-1), lengths)
+    return changed(("lengths", given, lengths))
 
 
-def grouped_mm(offs_at: int, call: Call, *args: Any, **options: Any) -> Any:
+@reads("lengths", "offsets")
+def segment_reduce_backward(call: Call, *args: Any, **options: Any) -> StandIns:
+    return segment_reduce.check(call, args[2], **options, unsafe=True)
+
+
+def grouped_mm(place: int) -> Procedure:
+    """The rule for an op whose `offs` is at `place`."""
+    return reads(place)(partial(_groups, place))
+
+
+def _groups(place: int, call: Call, *args: Any, **_: Any) -> StandIns:
     left, right = args[:2]
-    offs = args[offs_at] if len(args) > offs_at else None
+    offs = args[place] if len(args) > place else None
     size = _split_size(left, right)
-    if size is not None and offs is not None and offs.dim() == 1 and offs.dtype == torch.int32:
-        alignment = _alignment(left, right) if _uses_tma(left) else 1
-        bad = misplaced(offs, size)
-        bad[:-1] |= offs[:-1] % alignment != 0
-        explain = partial(structure.explain_offsets, size, "rows or columns", multiple_of=alignment)
-        call.accepts_where(bad, offs, "offs", explain)
-    return call.run(*args, **options)
+    if size is None or offs is None or offs.dim() != 1 or offs.dtype != torch.int32:
+        return None
+    alignment = _alignment(left, right) if _uses_tma(left.dtype, offs.device) else 1
+    excess = offs % alignment
+    excess[-1:] = 0  # the last group may end anywhere
+    explain = partial(structure.explain_offsets, size, "rows or columns", multiple_of=alignment)
+    if call.accepts_where(misplaced(offs, size) | (excess != 0), offs, "offs", explain):
+        return None
+    valid = rising(offs, size)
+    valid[:-1] -= valid[:-1] % alignment
+    return {place: valid}
 
 
 def _split_size(left: Tensor, right: Tensor) -> int | None:
@@ -132,11 +163,11 @@ def _split_size(left: Tensor, right: Tensor) -> int | None:
     return left.shape[0] if dims == (2, 3) else right.shape[1] if dims == (3, 2) else None
 
 
-def _uses_tma(t: Tensor) -> bool:
+def _uses_tma(dtype: torch.dtype, device: torch.device) -> bool:
     """Other dtypes and cards take a loop of plain products, which needs no alignment."""
-    is_fast_dtype = t.dtype == torch.bfloat16 or t.element_size() == 1
-    is_nvidia = t.is_cuda and torch.version.hip is None
-    return is_nvidia and is_fast_dtype and torch.cuda.get_device_capability(t.device)[0] in (9, 10)
+    is_fast_dtype = dtype == torch.bfloat16 or dtype.itemsize == 1
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and is_fast_dtype and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _alignment(left: Tensor, right: Tensor) -> int:

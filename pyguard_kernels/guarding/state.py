@@ -1,0 +1,15 @@
+"""Whether the guard is on, and with which options."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    fuse: bool
+    keep_compiled: bool
+
+
+options: Options | None = None  # None while the guard is off
+# Autograd saves what an op was given and not its stand-in. From the first stand-in on, backward
+# passes therefore get them too, even once the failure has been raised.
+has_stood_in = False
