@@ -25,6 +25,7 @@ class Held(NamedTuple):
     buffers: _Named
     updates_buffers: bool  # its forward pass writes them, and does not read them
     has_children: bool
+    is_compiled: bool = False  # so the calls of its submodules were not seen
 
 
 def explain_output(
@@ -39,12 +40,13 @@ def explain_output(
         )
     elif not hints and not earlier_inf:
         culprit = "this module's own code, not a submodule," if held.has_children else "it"
+        culprit = "something in it" if held.is_compiled else culprit
         hints.append(
             f"all that it was given is finite, so {culprit} made the NaN: look for 0/0, an "
             "overflow, or the log or root of a negative number."
         )
     headline = f"the first NaN is in the output of {where.module}"
-    return _report(headline, name, facts, _state(held), hints, earlier_inf, where)
+    return _report(headline, name, facts, _state(held), hints + _unseen(held), earlier_inf, where)
 
 
 def explain_gradient(
@@ -56,7 +58,7 @@ def explain_gradient(
         "branch is NaN or Inf."
     ]
     headline = f"the first NaN is in a gradient from {where.module}"
-    return _report(headline, name, facts, _state(held), hints, earlier_inf, where)
+    return _report(headline, name, facts, _state(held), hints + _unseen(held), earlier_inf, where)
 
 
 def explain_arriving_gradient(
@@ -124,6 +126,14 @@ def _already_bad(held: Held) -> list[str]:
             "any one training batch for good, even if that step was skipped."
         )
     return hints
+
+
+def _unseen(held: Held) -> list[str]:
+    hint = (
+        "this ran compiled, and is watched as one module. To narrow it down, run the batch again "
+        'after torch.compiler.set_stance("force_eager").'
+    )
+    return [hint] * held.is_compiled
 
 
 def _about_inf(earlier: Sighting) -> str:

@@ -19,6 +19,7 @@ from pyguard_kernels.guarding.eager import checked_call
 from pyguard_kernels.guarding.errors import raise_if_context_is_dead
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.guarding.running import Overload, overloads
+from pyguard_kernels.guarding.wrapped import handler_of
 from pyguard_kernels.runtime import backend, checked, kinds, torch_private
 
 _COMPOSITE = "CompositeImplicitAutograd"
@@ -31,11 +32,14 @@ def install() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, overload in overloads().items():
-            for key in keys_of(name):
+            for key in (*keys_of(name), torch_private.ABOVE_AUTOGRAD):
                 kernel: Any = torch.library.get_kernel(
                     f"aten::{name}", "CPU" if key == _COMPOSITE else key
                 )
-                override = _on_real_tensors(overload, kernel.call_boxed, key == _COMPOSITE)
+                if key == torch_private.ABOVE_AUTOGRAD:
+                    override = _on_wrapped_tensors(overload, kernel.call_boxed)
+                else:
+                    override = _on_real_tensors(overload, kernel.call_boxed, key == _COMPOSITE)
                 # A graph break can leave Dynamo watching for Python frames when torch calls the op.
                 torch_private.never_compile(override.__code__)
                 _own_code.add(id(override.__code__))
@@ -70,6 +74,8 @@ def _on_real_tensors(
         )
         if (in_derivative or row.is_backward) and not state.has_stood_in:
             return original(keys, *args, **kwargs)
+        if options.keep_compiled and state.is_left_alone(options):
+            return original(keys, *args, **kwargs)
         thread.is_checked = row.covers_inner_ops  # for the ops that this one calls in turn
         try:
             kernel = partial(original, keys)
@@ -80,6 +86,21 @@ def _on_real_tensors(
         except RuntimeError as error:
             raise_if_context_is_dead(error, overload.op)
             raise
+        finally:
+            thread.is_checked = False
+
+    return override
+
+
+def _on_wrapped_tensors(overload: Overload, original: Callable[..., Any]) -> Callable[..., Any]:
+    thread = checked.thread
+
+    def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if thread.is_checked or (handle := handler_of(overload, args, kwargs)) is None:
+            return original(keys, *args, **kwargs)
+        thread.is_checked = overload.row.covers_inner_ops
+        try:
+            return handle(partial(original, keys))
         finally:
             thread.is_checked = False
 

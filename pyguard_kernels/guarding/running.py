@@ -49,6 +49,10 @@ def positional(arguments: Arguments) -> list[Any]:
     return [value for place, value in arguments.items() if isinstance(place, int)]
 
 
+def keywords(arguments: Arguments) -> dict[str, Any]:
+    return {place: value for place, value in arguments.items() if isinstance(place, str)}
+
+
 def run_with(run: Callable[..., Any], arguments: Arguments, options: dict[str, Any]) -> Any:
     """`options` says which keyword arguments are the op's own."""
     return run(*positional(arguments), **{name: arguments[name] for name in options})
@@ -61,16 +65,15 @@ def run_standing_in(
     stand_ins: Arguments,
     options: dict[str, Any],
 ) -> Any:
-    """If a stand-in differs from what was given, a loss is NaN and a write is undone.
+    """If a stand-in differs from what was given, a loss is NaN and nothing is written.
 
     The device decides that, because the host may not know: in a CUDA graph it never will.
     """
     used = {**given, **stand_ins}
     if overload.in_place:
-        written, before = given[0], given[0].clone()
         failed = _any(_differences(given, stand_ins))
-        run_with(run, used, options)
-        return written.copy_(before.where(failed, written))
+        written = run_with(run, {**used, 0: given[0].clone()}, options)
+        return given[0].copy_(given[0].where(failed, written))
     result = run_with(run, used, options)
     if not overload.row.loss:
         return result

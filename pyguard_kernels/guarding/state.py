@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pyguard_kernels.runtime import torch_private
+
 
 @dataclass(frozen=True, eq=False)
 class Options:
@@ -13,3 +15,8 @@ options: Options | None = None  # None while the guard is off
 # Autograd saves what an op was given and not its stand-in. From the first stand-in on, backward
 # passes therefore get them too, even once the failure has been raised.
 has_stood_in = False
+
+
+def is_left_alone(options: Options) -> bool:
+    """Some backends run a graph's ops through the dispatcher, and every backend runs a few."""
+    return options.keep_compiled and torch_private.is_running_compiled_code()

@@ -15,6 +15,7 @@ from pyguard_kernels.diagnosis import mistakes
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule, RuleFields, Where
 from pyguard_kernels.diagnosis.message import explain_empty_mean
 from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.dispatch import examine, survey, verify
 from pyguard_kernels.runtime.failures import explained, warn
@@ -49,7 +50,7 @@ def forget() -> None:
 def _if_early(op: str, t: Tensor) -> _History | None:
     """The site's history, if this is one of its first calls and may wait for the device."""
     site = record_site(3, with_modules=False)
-    key = (op, *[(id(code), offset) for code, offset in site])
+    key = (op, *[(id(entry[0]), entry[1]) for entry in site])
     history = _histories.get(key) or _histories.setdefault(key, _History(site))
     if history.calls >= FIRST_CALLS or not t.numel():
         return None
@@ -85,7 +86,7 @@ def class_loss(op: str, scores: Tensor, labels: Tensor, ignore_index: int) -> No
     classes = scores.shape[scores.dim() > 1]
     if classes < 2:
         return
-    if op == "cross_entropy" and not scores.is_meta and _are_probabilities(scores.detach()):
+    if op == "cross_entropy" and is_readable(scores) and _are_probabilities(scores.detach()):
         _warn_once(history, partial(mistakes.softmax_twice, op, classes))
     # Class-sorted data sets begin with many zeros too, so this is for masks in training.
     is_mask = labels.dim() >= 3 and torch.is_grad_enabled()

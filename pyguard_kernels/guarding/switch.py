@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from pyguard_kernels.guarding import overrides, state
-from pyguard_kernels.guarding.compiled import run_eagerly
+from pyguard_kernels.guarding.compiled import checking_graphs
 from pyguard_kernels.guarding.errors import require_live_context
 from pyguard_kernels.guarding.state import Options
 from pyguard_kernels.runtime import deferral, pending, site
@@ -33,7 +33,7 @@ def guard(
     """Checks the arguments of every op that can assert, on every thread.
 
     `deferred` also opens a `deferred()` block. `fuse` sends `cross_entropy` to the fused kernel.
-    Compiled code runs eagerly so that it can be checked, unless `keep_compiled` is set.
+    Compiled code is compiled once more with checks in it, unless `keep_compiled` is set.
     """
     for name, flag in {"deferred": deferred, "fuse": fuse, "keep_compiled": keep_compiled}.items():
         if not isinstance(flag, bool):
@@ -42,7 +42,7 @@ def guard(
     with ExitStack() as stack:
         stack.enter_context(_in_force(Options(fuse, keep_compiled)))
         if not keep_compiled:
-            stack.enter_context(run_eagerly())
+            stack.enter_context(checking_graphs())
         if deferred:
             stack.enter_context(deferral.deferred())
         yield

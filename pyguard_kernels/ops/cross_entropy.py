@@ -12,7 +12,6 @@ from pyguard_kernels.ops.labels import fitted_labels, require_class_weights, wit
 from pyguard_kernels.ops.portable import portable_cross_entropy
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.casts import refuse_dtype
-from pyguard_kernels.runtime.checked import already_checked
 
 
 def safe_cross_entropy(
@@ -94,9 +93,7 @@ def safe_nll_loss(
     target = fitted_labels(op, input, target, weight, ignore_index)
 
     def compute(labels: Tensor) -> Tensor:
-        return already_checked(
-            F.nll_loss, input, labels, weight, ignore_index=ignore_index, reduction=reduction
-        )
+        return F.nll_loss(input, labels, weight, ignore_index=ignore_index, reduction=reduction)
 
     return with_checked_labels(op, input, target, weight, ignore_index, reduction, compute)
 

@@ -11,6 +11,7 @@ from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
+from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import describe_size, size_of
@@ -84,5 +85,6 @@ def with_checked_labels(
     if reduction == "mean" and input.numel() and op == "cross_entropy":
         given, labels = labels, ignored_if_weightless(labels, weight, ignore_index)
         warn_if_empty(op, given, labels, ignore_index, is_bad)
-    loss = compute(labels)
-    return loss if is_bad is None else poisoned(loss, is_bad, reduction)
+    if is_bad is None:
+        return compute(labels)
+    return poisoned(already_checked(compute, labels), is_bad, reduction)

@@ -2,17 +2,23 @@
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from pyguard_kernels.diagnosis.evidence import Frame, Where
+from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.ranks import rank_and_world_size
 
-Site: TypeAlias = list[tuple[CodeType, int]]  # (code, bytecode offset), innermost first
+# Innermost first: (code, bytecode offset), or a frame that the compiler traced.
+Site: TypeAlias = list[tuple[CodeType, int] | Frame]
+
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")  # after a graph break
 
 _HIDDEN, _LIBRARY, _USER = range(3)
 _OWN_FOLDERS = (
@@ -36,7 +42,17 @@ class _Owners(dict[str, int]):
 
 
 _owners = _Owners()
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+class Traced(NamedTuple):
+    """Where the op of a compiled graph was written. No Python frame is left of that."""
+
+    frames: tuple[Frame, ...]  # innermost first, without their source
+    modules: tuple[tuple[str, str], ...]  # (dotted path, class) of each call, outermost first
+
+
+# By the id of the code that runs a graph's ops: which op one of its frames is at.
+graph_runners: dict[int, Callable[[FrameType], Traced | None]] = {}
 
 names_modules = False  # the guard turns this on, since it takes a walk over the whole stack
 
@@ -44,8 +60,9 @@ names_modules = False  # the guard turns this on, since it takes a walk over the
 class _SiteInModel(Site):
     """A site inside the call of `module`, which `model` made directly or through other modules."""
 
-    model: torch.nn.Module
-    module: torch.nn.Module
+    model: torch.nn.Module | None = None
+    module: torch.nn.Module | None = None
+    inlined: tuple[tuple[str, str], ...] = ()  # the calls inside that one, as in `Traced`
 
 
 def record_site(skip: int = 1, with_modules: bool = True) -> Site:
@@ -54,52 +71,106 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
     `skip` frames are known to be ours, and are not looked at.
     """
     site: Site = []
+    traced = None
     frame: FrameType | None = sys._getframe(skip)
     while frame is not None:
         code = frame.f_code
         owner = _owners[code.co_filename]
-        if owner == _USER:
+        if owner == _HIDDEN:
+            if id(code) in graph_runners and not traced:
+                traced = graph_runners[id(code)](frame)
+                if traced and _extend(site, traced.frames):
+                    break
+        elif owner == _USER:
             site.append((code, frame.f_lasti))
             break
-        if owner == _LIBRARY and not site:
+        elif not site:
             site.append((code, frame.f_lasti))
         frame = frame.f_back
-    return _with_modules(site, sys._getframe(skip)) if names_modules and with_modules else site
+    if names_modules and with_modules:
+        return _with_modules(site, sys._getframe(skip), traced)
+    return site
 
 
-def _with_modules(site: Site, frame: FrameType | None) -> Site:
+def _extend(site: Site, frames: Iterable[Frame]) -> bool:
+    """Chooses from traced frames as `record_site` does from live ones. True if it is done."""
+    for frame in frames:
+        owner = _owners[frame.path]
+        if owner == _USER or (owner == _LIBRARY and not site):
+            site.append(frame)
+        if owner == _USER:
+            return True
+    return False
+
+
+def _with_modules(site: Site, frame: FrameType | None, traced: Traced | None) -> Site:
     calls = []
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is torch_private.MODULE_CALL_CODE:
             calls.append(frame)
         frame = frame.f_back
-    if not calls:
+    if not calls and not traced:
         return site
     inside = _SiteInModel(site)
-    inside.model, inside.module = calls[-1].f_locals["self"], calls[0].f_locals["self"]
+    if traced:  # the graph may itself have been called as a module
+        inside.inlined = traced.modules
+        is_graph = torch_private.may_be_the_compilers
+        calls = [call for call in calls if not is_graph(torch_private.uncompiled(_called(call)))]
+    if calls:
+        inside.model, inside.module = _called(calls[-1]), _called(calls[0])
     return inside
+
+
+def _called(call: FrameType) -> torch.nn.Module:
+    module: torch.nn.Module = call.f_locals["self"]
+    return module
 
 
 def module_path(model: torch.nn.Module, module: torch.nn.Module) -> str:
     """As in "encoder.embeddings (Embedding in BertModel)"."""
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
-    path = next((path for path, part in model.named_modules() if part is module), "")
-    kind = type(module).__name__
+    model, module = torch_private.uncompiled(model), torch_private.uncompiled(module)
     if module is model:
-        return kind
-    where = f"{kind} in {type(model).__name__}"
-    return f"{path} ({where})" if path else where
+        return type(module).__name__
+    path = next((path for path, part in model.named_modules() if part is module), "")
+    return _part_of(type(model).__name__, path, type(module).__name__)
 
 
-def _frame(code: CodeType, offset: int) -> Frame:
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    line = next(lines, None) or code.co_firstlineno
-    source = linecache.getline(code.co_filename, line).strip()
-    return Frame(code.co_filename, line, code.co_name, source)
+def _part_of(model: str, path: str, kind: str) -> str:
+    return f"{path} ({kind} in {model})" if path else f"{kind} in {model}"
+
+
+def _module_of(site: _SiteInModel) -> str:
+    if not site.inlined:
+        return (
+            ""
+            if site.model is None or site.module is None
+            else module_path(site.model, site.module)
+        )
+    (root, model), (path, kind) = site.inlined[0], site.inlined[-1]
+    if site.model is None or site.module is None:
+        below = path.removeprefix(f"{root}.") if path.startswith(f"{root}.") else ""
+        return model if len(site.inlined) == 1 else _part_of(model, below, kind)
+    # One graph may serve many modules, so its path counts from the one that is being called.
+    parts = dict(torch_private.uncompiled(site.module).named_modules(remove_duplicate=False))
+    part = parts.get(path.partition(".")[2])
+    if part is not None and type(part).__name__ == kind:
+        return module_path(site.model, part)
+    return _part_of(type(torch_private.uncompiled(site.model)).__name__, "", kind)
+
+
+def _frame(entry: tuple[CodeType, int] | Frame) -> Frame:
+    if not isinstance(entry, Frame):
+        code, offset = entry
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        entry = Frame(code.co_filename, next(lines, None) or code.co_firstlineno, code.co_name, "")
+    function = _RESUMED.sub(r"\1", entry.function)
+    return Frame(
+        entry.path, entry.line, function, linecache.getline(entry.path, entry.line).strip()
+    )
 
 
 def locate(site: Site | None = None) -> Where:
     """Resolves a recorded site, or the present one."""
     site = record_site() if site is None else site
-    module = module_path(site.model, site.module) if isinstance(site, _SiteInModel) else ""
-    return Where(tuple(_frame(*entry) for entry in site), *rank_and_world_size(), module)
+    module = _module_of(site) if isinstance(site, _SiteInModel) else ""
+    return Where(tuple(map(_frame, site)), *rank_and_world_size(), module)

@@ -5,14 +5,17 @@ cost nothing and Dynamo knows them by identity. Importing this module must not i
 so whatever lives in `torch._dynamo` or `torch._inductor` is imported inside a function.
 """
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import _compile
 from torch.autograd import forward_ad, graph
+from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 # What can come between a call and its kernel. csrc/python/tensors.cpp asks the same four.
@@ -78,9 +81,11 @@ def is_in_forward_ad() -> bool:
 has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 has_any_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
 schema_of = torch._C._get_schema
+# The first key that an op meets if a mode is on, or if a tensor has `__torch_dispatch__`. The ops
+# that those call in turn, such as the compiler's decompositions, do not meet it.
+ABOVE_AUTOGRAD = "PythonTLSSnapshot"
 
 # Modules.
-MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 MODULE_CALL_CODE = Module._wrapped_call_impl.__code__
 legacy_reduction = torch.nn._reduction.legacy_get_string
 
@@ -99,11 +104,83 @@ def uncompiled(module: Module) -> Module:
 untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = _compile._disable_dynamo
 
 
-def never_compile(code: CodeType) -> None:
+def never_compile(code: CodeType, callees: bool = True) -> None:
     """`torch.compiler.disable` without the cost of its wrapper."""
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(skip, skip if callees else default)
+    )
+
+
+# True inside a compiled function, between its graphs.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def is_running_compiled_code() -> bool:
+    """Whether a function that Dynamo compiled, or the backward pass of one, is being run."""
+    from torch._dynamo.utils import orig_code_map
+
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code not in orig_code_map:
+        frame = frame.f_back
+    node = torch._C._current_autograd_node()
+    return frame is not None or type(node).__name__ == "CompiledFunctionBackward"
+
+
+def may_be_the_compilers(module: Module) -> bool:
+    """Whether it is of a kind in which the compiler keeps its graphs."""
+    return type(module).__module__.startswith(("torch.fx.", "torch._dynamo."))
+
+
+def on_entering_compiled_code(choose: Callable[[Any], Any]) -> None:
+    """From now on `choose` is given each compiled function's callback, and returns the one to use.
+
+    Dynamo calls that with (frame, ...) to compile a frame for which it has no code cached.
+    """
+    from torch._dynamo import eval_frame
+
+    from_stance = eval_frame._callback_from_stance
+
+    def chosen(callback: Any) -> Any:
+        callback = from_stance(callback)
+        return choose(callback) if callback else callback
+
+    eval_frame._callback_from_stance = chosen
+
+
+INNER_BACKEND = "_torchdynamo_orig_backend"  # cached code is kept apart by the end of this chain
+
+
+def with_room_beside(frame: Any, is_own: Callable[[Any], bool]) -> AbstractContextManager[Any]:
+    """Code that is cached for other backends does not count towards the limit on recompiles."""
+    from torch._dynamo import config, eval_frame
+
+    entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
+    others = sum(not is_own(entry.backend) for entry in entries)
+    return config.patch(recompile_limit=config.recompile_limit + others)  # type: ignore[no-any-return]
+
+
+def around_backends(compile: Callable[[GraphModule, Callable[[], Any]], Any]) -> None:
+    """From now on `compile` is given each graph that Dynamo makes, and the call of its backend."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    call = OutputGraph.call_user_compiler
+
+    def call_user_compiler(output: OutputGraph, graph: GraphModule, *rest: Any) -> Any:
+        if output.export:
+            return call(output, graph, *rest)
+        return compile(graph, lambda: call(output, graph, *rest))
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+
+
+def nodes_by_line(graph: GraphModule) -> dict[int, Node]:
+    """The node that each line of `graph.forward` runs."""
+    assert graph.code  # a lazy module writes it now
+    nodes, first = list(graph.graph.nodes), graph.forward.__code__.co_firstlineno
+    places = (graph._lineno_map or {}).items()
+    return {first + line: nodes[place] for line, place in places if place is not None}
 
 
 # Devices and scalers.

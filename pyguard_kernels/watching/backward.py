@@ -66,8 +66,13 @@ class _Backward(Pass):
         earlier_inf = self.first_inf or self._forward.first_inf
         if edge.output:
             return explain_arriving_gradient(name, facts, earlier_inf, where)
-        held = held_by(module, self._forward.bad_inputs_of(module))
+        held = held_by(
+            module, self._forward.bad_inputs_of(module), id(module) in self._forward.compiled
+        )
         return explain_gradient(name, facts, held, earlier_inf, where)
+
+
+torch_private.never_compile(_Backward.check.__code__)  # a compiled function may call backward
 
 
 def watch_gradients(

@@ -4,7 +4,7 @@ import math
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -59,6 +59,7 @@ class Pass:
         self.model = model
         self.is_over = False  # the first NaN has been found, and the rest follow from it
         self.first_inf: Sighting | None = None
+        self.compiled: set[int] = set()  # the ids of the modules that ran compiled code
 
     def follows_a_failure(self) -> bool:
         """A NaN spreads to later passes too, while its deferred report waits to be raised."""
@@ -93,11 +94,14 @@ class _Look(Explained):
             return None
         forward.is_over = True
         where = replace(where, module=module_path(forward.model, self.module))
-        held = held_by(self.module, _bad(self.inputs))
+        held = held_by(self.module, _bad(self.inputs), id(self.module) in forward.compiled)
         return explain_output(self.name, facts, held, forward.first_inf, where)
 
 
-def _bad(inputs: list[tuple[str, _Look]]) -> list[tuple[str, Facts]]:
+Looks = list[tuple[str, _Look]]
+
+
+def _bad(inputs: Looks) -> list[tuple[str, Facts]]:
     taken = [
         (f"{name} before its ReLU", look.source) if look.source else (name, look)
         for name, look in inputs
@@ -105,7 +109,7 @@ def _bad(inputs: list[tuple[str, _Look]]) -> list[tuple[str, Facts]]:
     return [(name, look.facts) for name, look in taken if look.facts]
 
 
-def held_by(module: Module, inputs: list[tuple[str, Facts]]) -> Held:
+def held_by(module: Module, inputs: list[tuple[str, Facts]], is_compiled: bool) -> Held:
     """A failure is read before any optimizer step, so the parameters are still those used."""
 
     def bad(tensors: Any, rule: Any) -> list[tuple[str, Facts]]:
@@ -116,25 +120,26 @@ def held_by(module: Module, inputs: list[tuple[str, Facts]]) -> Held:
     buffers = bad(module.named_buffers(), _IS_FINITE_OR_MASKED)
     updates_buffers = module.training and getattr(module, "track_running_stats", False)
     has_children = next(module.children(), None) is not None
-    return Held(inputs, parameters, buffers, updates_buffers, has_children)
+    return Held(inputs, parameters, buffers, updates_buffers, has_children, is_compiled)
 
 
 class Forward(Pass):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         self._looks: dict[int, tuple[weakref.ref[Tensor], int, _Look]] = {}
-        self._inputs: dict[int, list[tuple[str, _Look]]] = {}  # of each module's last call
+        self._inputs: dict[int, Looks] = {}  # of each module's last call
         # The autograd nodes from starts[i] up to starts[i + 1] were made by the code of owners[i].
         self.starts: list[int] = []
         self.owners: list[Module | None] = []
 
-    def run(
+    def enter(
         self,
-        call: Callable[..., Any],
         module: Module,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> Any:
+        is_in_compiled_code: bool,
+    ) -> tuple[Looks, Module | None]:
+        """Returns the looks at the inputs, and the module to hand back to afterwards."""
         with _as_plain_tensors():
             is_single = len(args) == 1
             given = floats_in(args[0], "input", []) if is_single else floats_in(args, "args", [])
@@ -143,26 +148,28 @@ class Forward(Pass):
             inputs = [(name, self._look(t, module, name, None)) for name, t in given]
         self._inputs[id(module)] = inputs
         caller = self.owners[-1] if self.owners else None
-        self._hand_to(module)
-        try:
-            output = call(module, *args, **kwargs)
-        finally:
-            self._hand_to(caller)
+        self.hand_to(module)
+        if is_in_compiled_code:
+            self.note_compiled()
+        return inputs, caller
+
+    def look_at_output(self, module: Module, output: Any, inputs: Looks) -> None:
         with _as_plain_tensors():
             for name, t in floats_in(output, "output", []):
                 self._look(t, module, name, inputs)
-        return output
+
+    def note_compiled(self) -> None:
+        """The module that is running runs compiled code, whose calls of modules go unseen."""
+        self.compiled.add(id(self.owners[-1]))
 
     def bad_inputs_of(self, module: Module) -> list[tuple[str, Facts]]:
         return _bad(self._inputs[id(module)])
 
-    def _hand_to(self, module: Module | None) -> None:
+    def hand_to(self, module: Module | None) -> None:
         self.starts.append(torch_private.next_node_number())
         self.owners.append(module)
 
-    def _look(
-        self, t: Tensor, module: Module, name: str, inputs: list[tuple[str, _Look]] | None
-    ) -> _Look:
+    def _look(self, t: Tensor, module: Module, name: str, inputs: Looks | None) -> _Look:
         """Most tensors are one module's output and the next one's input, and are read once."""
         version = -1 if t.is_inference() else torch_private.version_of(t)
         if known := self._looks.get(id(t)):

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.conftest import HAS_GPU
 
@@ -15,3 +16,11 @@ def _new_call_sites_and_guard_left_off():
     suspicions.forget()
     yield
     assert state.options is None
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    # Any error leaves them off if it comes from a transform in a graph of the backend "eager".
+    torch._C._autograd._saved_tensors_hooks_enable()

@@ -53,7 +53,8 @@ def test_a_pending_binary_loss_gives_a_bad_term_no_gradient(emulator, loss_of, b
     with pytest.raises(pg.GuardError), pg.guard(deferred=True):
         loss = loss_of(p, target, reduction="none")
         loss.sum().backward()
-    assert loss.isnan().tolist() == [False, True] and p.grad.tolist() == [-4, 0]
+    assert loss.isnan().tolist() == [False, True]
+    assert p.grad.tolist() == [pytest.approx(-4), 0]  # a card's division is not exact
 
 
 def test_an_op_in_place_waits_for_its_verdict(emulator):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import pyguard_kernels as pg
-from pyguard_kernels.guarding import call, compiled, errors
+from pyguard_kernels.guarding import call, errors
 from pyguard_kernels.guarding.rules import segments
 
 LOGITS, GOOD, BAD = torch.randn(3, 4), torch.tensor([0, 3, 1]), torch.tensor([0, 4, 1])
@@ -244,40 +244,3 @@ def test_the_transformer_fast_path_is_untouched():
         expected = model(x, src_key_padding_mask=padding)
         with pg.guard(), pg.watch(model):
             assert torch.equal(model(x, src_key_padding_mask=padding), expected)
-
-
-def _counting_backend(graphs):
-    return lambda graph, inputs: graphs.append(graph) or graph.forward
-
-
-@pytest.mark.slow
-def test_compiled_code_runs_eagerly_and_that_is_said_once(monkeypatch):
-    monkeypatch.setattr(compiled, "_has_said_so", False)
-    graphs = []
-    loss = torch.compile(lambda x, y: F.cross_entropy(x, y), backend=_counting_backend(graphs))
-    with pg.guard(), pytest.warns(RuntimeWarning, match="keep_compiled") as said:
-        loss(LOGITS, GOOD)
-        with pytest.raises(pg.GuardError):
-            loss(LOGITS, BAD)
-    assert len(said) == 1 and not graphs
-    loss(LOGITS, GOOD)
-    assert len(graphs) == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_on", [False, True])
-def test_code_kept_compiled_gets_no_graph_of_the_guards(is_on):
-    def program(logits, labels):
-        picked = torch.compiler.disable(lambda: None)() or logits[labels % 3]
-        return F.cross_entropy(picked, labels) + torch.bincount(labels).sum()
-
-    torch.compiler.reset()
-    graphs, expected = [], program(LOGITS, GOOD)
-    pg.enable(keep_compiled=True)
-    try:
-        if not is_on:
-            pg.disable()
-        assert torch.compile(program, backend=_counting_backend(graphs))(LOGITS, GOOD) == expected
-    finally:
-        pg.disable()
-    assert graphs and not any("pyguard" in graph.print_readable(False) for graph in graphs)

@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyguard_kernels as pg
 from pyguard_kernels.guarding import state, suspicions
+from pyguard_kernels.guarding.compiled import graph_op
 from pyguard_kernels.guarding.rules import embeddings
 from pyguard_kernels.runtime import backend
 from tests.guarding import oracle
-from tests.guarding.trials import OVERLOADS, trials
+from tests.guarding.trials import OVERLOADS, Trial, trials
+from tests.helpers import flush_until_graphs_are_released
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::pyguard_kernels.GuardWarning"),
@@ -71,7 +73,10 @@ def mode(request, emulator, monkeypatch):
             emulator.end_capture()
             emulator.replay(graph)
             emulator.destroy_graph(graph)
-            pg.flush()
+            try:
+                pg.flush()
+            finally:
+                flush_until_graphs_are_released()
 
     inner = {
         "deferred": pg.deferred,
@@ -147,6 +152,35 @@ def test_every_overload_under_torch_func(mode, samples):
         is_supported = not trial.has_out and trial.name != "ctc_loss.IntList"
         if is_supported and not trial.name.startswith(SETTLED_BY_TORCH):
             assert is_refused(mode, trial.run_transformed) == is_bad, (trial.name, trial.sample)
+
+
+# Torch runs these outside its graphs, drops them, or does not compile them for float32 on a CPU.
+NOT_IN_GRAPHS = ("ctc_loss", "_ctc_loss", "bincount", "_grouped_mm")
+IN_GRAPHS = [
+    name
+    for name in OVERLOADS
+    if not (name.startswith(NOT_IN_GRAPHS) or name == "_assert_async" or Trial(name, 0).has_out)
+]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", IN_GRAPHS)
+def test_every_overload_in_a_compiled_graph(name, emulator, samples, monkeypatch):
+    trial = next(trial for trial, is_bad in samples if is_bad and trial.name == name)
+    checks, used = [], graph_op._used
+    monkeypatch.setattr(graph_op, "_used", lambda *args: checks.append(args) or used(*args))
+
+    def compiled(op):
+        return torch.compile(lambda **arguments: op(**arguments), backend="aot_eager")
+
+    def report(**how):
+        with pytest.raises(pg.GuardError) as caught, pg.guard(), pg.deferred(all_ranks=True):
+            trial.run(backward=True, **how)
+        return repr(caught.value.report)
+
+    assert report(through=compiled) == report()
+    assert checks, "the op was left out of the graph"
 
 
 def second_derivative(loss, x):

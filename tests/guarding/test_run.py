@@ -58,7 +58,7 @@ def start(tmp_path, monkeypatch):
             patch.setattr(os, "execv", hand_over)
             patch.setattr(signal, "signal", lambda *_: None)
             command, environment = invoke(*arguments).exception.args
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
     return start
 
@@ -136,6 +136,36 @@ def test_every_option_reaches_a_program_that_imports_us_first(start):
         ["True", "2", "1", "watch"],
         "",
     )
+
+
+def test_a_compiled_segformer_trains_compiled_and_names_a_bad_label(start):
+    pytest.importorskip("transformers")
+    job = """
+        import torch, transformers
+        sizes = dict(depths=[1], hidden_sizes=[8], num_attention_heads=[1], num_encoder_blocks=1)
+        config = transformers.SegformerConfig(**sizes, decoder_hidden_size=8, num_labels=5)
+        model = transformers.SegformerForSemanticSegmentation(config)
+        compiled = torch.compile(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+        images, masks = torch.randn(2, 3, 64, 64), torch.ones(2, 64, 64, dtype=torch.int64)
+        for step in range(9):
+            masks[1, 7, 9] = 5 if step == 8 else 255
+            with torch.profiler.profile() as profile:
+                loss = compiled(images, labels=masks).loss
+            ops = {event.name for event in profile.events()}
+            print(loss.item(), "aten::upsample_bilinear2d" in ops, "pyguard::guard" in ops)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    done = start("job.py", job=job)
+    assert done.stdout, done.stderr
+    losses, is_eager, is_checked = zip(*map(str.split, done.stdout.splitlines()), strict=True)
+    assert len(losses) == 8 and float(losses[-1]) < float(losses[0]), done.stderr
+    assert (is_eager[-1], is_checked[-1]) == ("False", "True")
+    text = done.stderr.partition("GuardError: ")[2]
+    assert text.startswith("cross_entropy: 1 of 8,192") and "target[1, 7, 9] = 5" in text
+    assert "modeling_segformer.py" in text and "loss = compiled(images, labels=masks)" in text
 
 
 def test_a_deferred_failure_that_nothing_raised_fails_the_program(start):

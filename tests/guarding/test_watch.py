@@ -196,12 +196,12 @@ def test_other_models_are_left_alone_unless_every_module_is_watched():
 
 def test_leaves_nothing_behind_even_after_an_error():
     model = nn.Linear(2, 2)
-    call, scale, size = nn.Module._call_impl, torch.amp.GradScaler.scale, len(pickle.dumps(model))
+    call, scale, size = nn.Module.__call__, torch.amp.GradScaler.scale, len(pickle.dumps(model))
     with pytest.raises(pg.GuardError), pg.watch(model):
         output = model(torch.ones(2))
         assert len(pickle.dumps(model)) == size
         model(torch.full((2,), torch.nan))
-    assert nn.Module._call_impl is call and torch.amp.GradScaler.scale is scale
+    assert nn.Module.__call__ is call and torch.amp.GradScaler.scale is scale
     (output * torch.nan).sum().backward()
     assert model.bias.grad.isnan().all()
 

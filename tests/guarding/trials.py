@@ -22,12 +22,12 @@ class Trial:
         torch.manual_seed(seed)
         self.sample = SAMPLERS[packet](Sampler(seed), packet)
 
-    def run(self, device="cpu", backward=False):
+    def run(self, device="cpu", backward=False, through=lambda op: op):
         """The results, then the gradients, then the arguments as the op left them."""
         arguments = self.arguments(device)
         leaves = self._require_gradients(arguments) if backward else []
         torch.manual_seed(0)
-        results = [t for t in tree_leaves(self.op(**arguments)) if t is not None][:1]
+        results = [t for t in tree_leaves(through(self.op)(**arguments)) if t is not None][:1]
         if leaves and results and results[0].requires_grad:
             results += torch.autograd.grad(results[0].sum(), leaves, materialize_grads=True)
         return results

@@ -1,5 +1,7 @@
 """Checks and safe ops under every tracer."""
 
+import contextlib
+
 import pytest
 import torch
 import torch._dynamo
@@ -8,13 +10,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import pyguard_kernels as pg
+from tests.conftest import GPU
 from tests.helpers import report_of
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
 ]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 USES = {
     "check_index": lambda x, ids: x[pg.check_index(ids, x.shape[0], ignore_index=-1)],
@@ -40,15 +42,20 @@ USES = {
 }
 
 
-def inputs(rows, classes, bad=False):
-    ids = torch.arange(rows, device=DEVICE) % 3
+def inputs(device, rows, classes, bad=False):
+    ids = torch.arange(rows, device=device) % 3
     ids[2] = 99 if bad else 2
-    return torch.randn(rows, classes, device=DEVICE, requires_grad=True), ids
+    return torch.randn(rows, classes, device=device, requires_grad=True), ids
 
 
 def outcome(function, x, ids):
     result = function(x, ids)
     return result, torch.autograd.grad(result.sum(), x)
+
+
+@pytest.fixture(params=["cpu", *GPU])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -68,14 +75,14 @@ def torch_specialises_on_soft_targets():
 
 @pytest.mark.parametrize("name", USES)
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_one_graph_for_all_shapes(name):
+def test_one_graph_for_all_shapes(name, device):
     if name == "soft cross_entropy" and torch_specialises_on_soft_targets():
         pytest.skip("this torch recompiles its own op for each shape, as 2.10 does")
     compiled = torch.compile(USES[name], fullgraph=True, dynamic=True, backend="aot_eager")
     for shape in (5, 4), (7, 6):
-        arguments = inputs(*shape)
+        arguments = inputs(device, *shape)
         torch.testing.assert_close(outcome(compiled, *arguments), outcome(USES[name], *arguments))
-        bad = inputs(*shape, bad=True)
+        bad = inputs(device, *shape, bad=True)
         traced, eager = report_of(compiled, *bad), report_of(USES[name], *bad)
         assert (traced.op, traced.name, traced.positions) == (eager.op, eager.name, eager.positions)
 
@@ -84,28 +91,41 @@ def everything(x, ids):
     return sum(use(x, ids).sum() for use in USES.values())
 
 
-def test_inductor_inside_checkpoint():
+def test_inductor_inside_checkpoint(device):
     compiled = torch.compile(
         lambda x, ids: checkpoint(everything, x, ids, use_reentrant=False), fullgraph=True
     )
-    arguments = inputs(5, 4)
+    arguments = inputs(device, 5, 4)
     torch.testing.assert_close(outcome(compiled, *arguments), outcome(everything, *arguments))
-    assert report_of(compiled, *inputs(5, 4, bad=True)).positions[0][0] == 2
+    assert report_of(compiled, *inputs(device, 5, 4, bad=True)).positions[0][0] == 2
 
 
-def test_the_check_comes_before_inductors_own_assert():
+def test_the_check_comes_before_inductors_own_assert(device):
     compiled = torch.compile(
         lambda x, ids: x[pg.check_index(ids * 2 + 1, x.shape[0])].sin(), fullgraph=True
     )
-    assert report_of(compiled, *inputs(7, 4, bad=True)).values == [199]
+    assert report_of(compiled, *inputs(device, 7, 4, bad=True)).values == [199]
 
 
-def test_compiled_code_defers(emulator):
+def test_compiled_code_defers(gpu):
     compiled = torch.compile(USES["embedding"], fullgraph=True, backend="aot_eager")
-    x, ids = (t.cpu() for t in inputs(5, 4, bad=True))
+    x, ids = inputs(gpu, 5, 4, bad=True)
     with pg.deferred():
         compiled(x, ids)
         assert report_of(pg.flush).values == [99]
+
+
+@pytest.mark.parametrize("device", GPU)
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_check_runs_between_inductors_cuda_graphs(device, guarded):
+    lookup = F.embedding if guarded else pg.safe_embedding
+    compiled = torch.compile(lambda x, ids: lookup(ids * 1, x.sin()).cos(), mode="reduce-overhead")
+    (x, ids), (_, bad) = inputs(device, 5, 4), inputs(device, 5, 4, bad=True)
+    with torch.no_grad(), pg.guard() if guarded else contextlib.nullcontext():
+        for _ in range(4):  # it warms up, records, and then replays
+            torch.testing.assert_close(compiled(x, ids), x.sin()[ids].cos())
+        assert report_of(compiled, x, bad).values == [99]
+    torch.cuda.synchronize()
 
 
 class Wrapped(torch.nn.Module):
@@ -132,25 +152,25 @@ TRACERS = {
     "name", ["check_index", "check_finite, list", "unused result", "cross_entropy", "bce"]
 )
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_traced_program_keeps_the_check(tracer, name):
-    arguments = inputs(5, 4)
+def test_a_traced_program_keeps_the_check(tracer, name, device):
+    arguments = inputs(device, 5, 4)
     program = TRACERS[tracer](USES[name], arguments)
     torch.testing.assert_close(program(*arguments), USES[name](*arguments))
-    assert report_of(program, *inputs(5, 4, bad=True)).positions[0][0] == 2
+    assert report_of(program, *inputs(device, 5, 4, bad=True)).positions[0][0] == 2
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["check_index", "check_probability", "cross_entropy", "embedding"])
-def test_jit_trace_keeps_the_check(name):
-    program = torch.jit.trace(USES[name], inputs(5, 4))
+def test_jit_trace_keeps_the_check(name, device):
+    program = torch.jit.trace(USES[name], inputs(device, 5, 4))
     with pytest.raises(RuntimeError, match="1 of 5"):
-        program(*inputs(5, 4, bad=True))
+        program(*inputs(device, 5, 4, bad=True))
 
 
-def test_opcheck():
-    ops, (x, ids) = torch.ops.pyguard, inputs(5, 4)
-    p, one = torch.rand_like(x), torch.ones((), device=DEVICE)
+def test_opcheck(device):
+    ops, (x, ids) = torch.ops.pyguard, inputs(device, 5, 4)
+    p, one = torch.rand_like(x), torch.ones((), device=device)
     options = -100, 0.1, 1, False, torch.float32
     saved = ops.cross_entropy(x, ids, p[0], *options)[1]
     for op, arguments in [

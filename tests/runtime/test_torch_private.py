@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import eval_frame
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.output_graph import OutputGraph
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,7 +23,6 @@ from tests.helpers import ROOT
 MODULE = Path(private.__file__)
 SOURCES = sorted(MODULE.parent.parent.rglob("*.py"))
 PYTHONS_OWN = {"_getframe", "_replace", "_asdict", "_fields", "_make", "_native"}
-NOT_MOVED_YET = {"site.py", "compiled.py"}
 # These take an attribute's name as a string.
 BY_NAME = {"getattr", "setattr", "hasattr", "delattr", "replaced", "attrgetter", "methodcaller"}
 
@@ -60,7 +63,7 @@ def foreign_names(source):
 
 
 def test_no_other_module_spells_a_private_name():
-    others = [path for path in SOURCES if path != MODULE and path.name not in NOT_MOVED_YET]
+    others = [path for path in SOURCES if path != MODULE]
     found = {str(path): names for path in others if (names := foreign_names(path.read_text()))}
     assert not found, f"move these to {MODULE.name}"
 
@@ -254,11 +257,6 @@ def test_schema_of():
     assert not private.schema_of("aten::gather", "").is_mutable
 
 
-def test_module_call(monkeypatch):
-    monkeypatch.setattr(nn.Module, private.MODULE_CALL, lambda module, x: "replaced")
-    assert nn.Identity()(1) == "replaced"
-
-
 def test_module_call_code():
     class Caller(nn.Module):
         def forward(self):
@@ -303,6 +301,122 @@ def test_never_compile():
 
     private.never_compile(adds_one_if_compiled.__code__)
     assert torch.compile(adds_one_if_compiled, backend="eager")(torch.zeros(())) == 0
+
+
+def test_never_compile_can_spare_the_callees():
+    def callee(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    def caller(x):
+        return callee(x) + 2 * torch.compiler.is_dynamo_compiling()
+
+    private.never_compile(caller.__code__, callees=False)
+    assert torch.compile(caller, backend="eager")(torch.zeros(())) == 1
+
+
+def test_compiler_callback():
+    def program(x):
+        return private.compiler_callback()
+
+    private.never_compile(program.__code__, callees=False)
+    assert torch.compile(program, backend="eager")(torch.ones(1)) and not program(None)
+
+
+def test_is_running_compiled_code():
+    answers, ask = [], private.is_running_compiled_code
+
+    def compiler(graph, _):
+        return make_boxed_func(lambda *inputs: answers.append(ask()) or graph(*inputs))
+
+    program = torch.compile(lambda x: x.sin(), backend=aot_autograd(fw_compiler=compiler))
+    program(torch.ones((), requires_grad=True)).backward()
+    assert answers == [True, True] and not ask()
+
+
+def test_may_be_the_compilers():
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
+    assert private.may_be_the_compilers(graphs[0]) and not private.may_be_the_compilers(nn.ReLU())
+
+
+@pytest.fixture
+def hooks_undone(monkeypatch):
+    for owner, name in (eval_frame, "_callback_from_stance"), (OutputGraph, "call_user_compiler"):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+
+
+def test_on_entering_compiled_code(hooks_undone):
+    program = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
+    assert program(torch.zeros(())) == 1
+    private.on_entering_compiled_code(lambda callback: None)
+    assert program(torch.zeros(())) == 0
+
+
+def compiled_for_each_of(backends, around=lambda frame: contextlib.nullcontext()):
+    """How many graphs one function gets, if its callback names each backend in turn."""
+    graphs = []
+
+    def choose(callback):
+        def compile_frame(frame, *rest):
+            with around(frame):
+                return callback(frame, *rest)
+
+        setattr(compile_frame, private.INNER_BACKEND, backend)
+        return compile_frame
+
+    torch.compiler.reset()
+    private.on_entering_compiled_code(choose)
+    program = torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)
+    for backend in backends:  # noqa: B007 (`choose` reads it)
+        program(torch.ones(1))
+    return len(graphs)
+
+
+def test_inner_backend(hooks_undone):
+    assert compiled_for_each_of([abs, min, abs, min]) == 2
+
+
+def test_with_room_beside(hooks_undone):
+    def around(frame):
+        return private.with_room_beside(frame, lambda backend: backend is max)
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert compiled_for_each_of([abs, min, max, any], around) == 3
+
+
+def test_around_backends(hooks_undone):
+    def negating(graph, backend):
+        compiled = backend()
+        return lambda *inputs: [-t for t in compiled(*inputs)]
+
+    private.around_backends(negating)
+    assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())) == -2
+    exported = torch._dynamo.export(lambda x: x + 1)(torch.ones(())).graph_module
+    assert exported(torch.ones(())) == 2
+
+
+def test_nodes_by_line():
+    graph = torch.fx.symbolic_trace(lambda x: x.sin()[5].cos())
+    with pytest.raises(IndexError) as caught:
+        graph.forward(torch.ones(2))
+    assert private.nodes_by_line(graph)[caught.tb.tb_next.tb_lineno].name == "getitem"
+
+
+def test_above_autograd():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    kernel = torch.library.get_kernel("aten::tan", private.ABOVE_AUTOGRAD)
+
+    def tan(keys, t):
+        seen.append((t * 2).requires_grad)
+        return kernel.call_boxed(keys, t)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("tan", tan, private.ABOVE_AUTOGRAD, with_keyset=True)
+        x.tan()
+        assert "tan" in make_fx(lambda t: t.sin(), {torch.ops.aten.sin.default: torch.tan})(x).code
+        assert not seen
+        make_fx(lambda t: t.tan())(x)
+    assert seen == [True]
 
 
 def test_has_cuda_context():
