@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Rule, RuleFields
 from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.checked import already_checked
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import examine, verify
 from pyguard_kernels.runtime.failures import as_error
-from pyguard_kernels.runtime.kinds import describe_size, size_of
+from pyguard_kernels.runtime.kinds import describe_size, is_wrapper, size_of
 from pyguard_kernels.runtime.site import locate
+
+_IS_FINITE: RuleFields = FINITE, 0, 0, None, "", "loss", "value", ""
 
 
 def class_count(input: Tensor) -> int:
@@ -72,8 +74,9 @@ def with_checked_labels(
     ignore_index: int,
     reduction: str,
     compute: Callable[[Tensor], Tensor],
+    inspect: Callable[[Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Checks the labels, then returns `compute(labels as int64)`.
+    """Checks the labels, then returns `compute(labels as int64)` after `inspect(loss, labels)`.
 
     While the verdict is pending, bad labels are ignored and make the loss NaN.
     """
@@ -82,9 +85,18 @@ def with_checked_labels(
     labels, is_bad = (
         (target.long(), None) if is_clean else ignoring_bad_labels(target, classes, ignore_index)
     )
-    if reduction == "mean" and input.numel() and op == "cross_entropy":
-        given, labels = labels, ignored_if_weightless(labels, weight, ignore_index)
+    loss = None
+    if is_clean and not is_wrapper(input):
+        loss = already_checked(compute, labels)
+        may_be_empty = reduction == "mean" and examine(loss, _IS_FINITE) is not None
+    else:  # with no weight to mend and no other check, a warning is not worth a second launch
+        may_be_empty = weight is not None or inspect is not None
+    if may_be_empty and reduction == "mean" and input.numel():
+        given, labels = labels, already_checked(ignored_if_weightless, labels, weight, ignore_index)
         warn_if_empty(op, given, labels, ignore_index, is_bad)
-    if is_bad is None:
-        return compute(labels)
-    return poisoned(already_checked(compute, labels), is_bad, reduction)
+        loss = None
+    if loss is None:
+        loss = already_checked(compute, labels)
+    if inspect:
+        inspect(loss, labels)
+    return loss if is_bad is None else poisoned(loss, is_bad, reduction)

@@ -34,14 +34,16 @@ def portable_cross_entropy(
 
     def compute(labels: Tensor) -> Tensor:
         if weight is not None and _may_be_loss_parallel(input, options):
-            loss = _weighted_afterwards(input, labels, weight, options).to(options.dtype)
-        else:
-            loss = torch_cross_entropy(input, labels, weight, options).to(options.dtype)
+            return _weighted_afterwards(input, labels, weight, options).to(options.dtype)
+        return torch_cross_entropy(input, labels, weight, options).to(options.dtype)
+
+    def inspect(loss: Tensor, labels: Tensor) -> None:
         if not options.allow_nonfinite and input.numel():
             _require_finite(input, loss, labels != options.ignore_index)
-        return loss
 
-    return with_checked_labels(_OP, input, target, weight, options.ignore_index, reduction, compute)
+    return with_checked_labels(
+        _OP, input, target, weight, options.ignore_index, reduction, compute, inspect
+    )
 
 
 def _may_be_loss_parallel(input: Any, options: Options) -> bool:

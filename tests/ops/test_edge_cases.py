@@ -64,6 +64,24 @@ def test_a_mean_over_no_weight_warns_and_has_no_gradient(route, smoothing):
         assert loss.isnan() and not gradient.any()
 
 
+@pytest.mark.parametrize("name", ["fused", "torch.func", "fused, deferred"])
+def test_nll_loss_over_no_weight(emulator, name):
+    for labels, weight, says in EMPTY_MEANS.values():
+        arguments = torch.tensor(labels), weight and torch.tensor(weight)
+
+        def loss_of(x, arguments=arguments):
+            return pg.safe_nll_loss(x, *arguments, ignore_index=255)
+
+        if weight is None and "deferred" in name:
+            continue  # its one launch only checks the labels
+        with pg.guard():
+            (text,), (loss, gradient) = warnings_and_result(
+                ROUTES[name], loss_of, torch.randn(4, 3)
+            )
+        assert f"nll_loss: {says}" in text
+        assert loss.isnan() and not gradient.any()
+
+
 def test_one_weighted_label_is_enough(route):
     x, labels, weight = torch.randn(3, 3), torch.tensor([0, 2, -100]), torch.tensor([0.0, 1, 1e-30])
     torch.testing.assert_close(
