@@ -10,6 +10,7 @@ from pyguard_kernels.ops import fusing, tensor_types
 from pyguard_kernels.ops.cross_entropy_kernels import Options, fused_cross_entropy
 from pyguard_kernels.ops.labels import fitted_labels, require_class_weights, with_checked_labels
 from pyguard_kernels.ops.portable import portable_cross_entropy
+from pyguard_kernels.ops.sharded_classes import may_be_loss_parallel, weighted
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.casts import refuse_dtype
 
@@ -93,6 +94,9 @@ def safe_nll_loss(
     target = fitted_labels(op, input, target, weight, ignore_index)
 
     def compute(labels: Tensor) -> Tensor:
+        if weight is not None and may_be_loss_parallel(input, reduction):
+            terms = F.nll_loss(input, labels, ignore_index=ignore_index, reduction="none")
+            return weighted(terms, labels, weight, ignore_index, reduction)
         return F.nll_loss(input, labels, weight, ignore_index=ignore_index, reduction=reduction)
 
     return with_checked_labels(op, input, target, weight, ignore_index, reduction, compute)

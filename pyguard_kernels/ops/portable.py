@@ -1,6 +1,5 @@
 """Cross entropy as checks around torch's op, for the calls that the fused kernels do not take."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +7,10 @@ from torch import Tensor
 from pyguard_kernels.diagnosis.evidence import FINITE
 from pyguard_kernels.ops import fusing
 from pyguard_kernels.ops.cross_entropy_kernels import Options, torch_cross_entropy
-from pyguard_kernels.ops.empty_means import weights_of
 from pyguard_kernels.ops.labels import soft_target_rule, with_checked_labels
-from pyguard_kernels.ops.stand_ins import poisoned, rounding_slack
-from pyguard_kernels.runtime import kinds, shards
+from pyguard_kernels.ops.sharded_classes import may_be_loss_parallel, weighted
+from pyguard_kernels.ops.stand_ins import rounding_slack
+from pyguard_kernels.runtime import shards
 from pyguard_kernels.runtime.dispatch import enforce
 
 _OP = "cross_entropy"
@@ -32,9 +31,14 @@ def portable_cross_entropy(
             _require_finite(input, loss, None)
         return loss
 
+    is_sharded = may_be_loss_parallel(input, reduction)
+
     def compute(labels: Tensor) -> Tensor:
-        if weight is not None and _may_be_loss_parallel(input, options):
-            return _weighted_afterwards(input, labels, weight, options).to(options.dtype)
+        if weight is not None and is_sharded and not options.label_smoothing:
+            terms = torch_cross_entropy(input, labels, None, options, "none")
+            return weighted(terms, labels, weight, options.ignore_index, reduction).to(
+                options.dtype
+            )
         return torch_cross_entropy(input, labels, weight, options).to(options.dtype)
 
     def inspect(loss: Tensor, labels: Tensor) -> None:
@@ -44,28 +48,6 @@ def portable_cross_entropy(
     return with_checked_labels(
         _OP, input, target, weight, options.ignore_index, reduction, compute, inspect
     )
-
-
-def _may_be_loss_parallel(input: Any, options: Options) -> bool:
-    """Whether the classes are sharded, with options that `loss_parallel` takes."""
-    if not kinds.is_dtensor(input) or options.label_smoothing:
-        return False
-    if fusing.REDUCTIONS[options.reduction] == "mean" and input.device_mesh.ndim > 1:
-        return False
-    return any(p.is_shard(int(input.dim() > 1)) for p in input.placements)
-
-
-def _weighted_afterwards(input: Tensor, labels: Tensor, weight: Tensor, options: Options) -> Tensor:
-    """The backward pass of `loss_parallel` looks up the weight of an ignored label, and asserts."""
-    reduction = fusing.REDUCTIONS[options.reduction]
-    terms = torch_cross_entropy(input, labels, None, options, "none")
-    own = weights_of(shards.local(labels), weight, options.ignore_index).to(terms.dtype)
-    weights: Tensor = shards.replicated_beside(shards.placed_like(own, labels), input)
-    terms = terms * weights
-    if reduction != "mean":
-        return terms if reduction == "none" else terms.sum()
-    total = shards.reduced(weights.sum())
-    return poisoned(terms.sum() / total.masked_fill(total == 0, 1), total == 0, reduction)
 
 
 def _require_finite(input: Tensor, loss: Tensor, counted: Tensor | None) -> None:

@@ -172,8 +172,9 @@ def loss_parallel_with_weights_and_stand_ins(mesh):
     x = spread(mesh, logits.detach(), Shard(1)).requires_grad_()
     with loss_parallel(), pytest.raises(pg.GuardError), emulated(), pg.deferred():
         pg.safe_cross_entropy(x, BAD, spread(mesh, weight)).backward()
+        pg.safe_nll_loss(x.log_softmax(1), BAD, spread(mesh, weight)).backward()
     F.cross_entropy(logits, BAD.masked_fill(BAD > 9, -100), weight).backward()
-    torch.testing.assert_close(x.grad.full_tensor(), logits.grad)
+    torch.testing.assert_close(x.grad.full_tensor(), 2 * logits.grad)
 
 
 @case
