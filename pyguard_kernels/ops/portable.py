@@ -1,6 +1,5 @@
 """Cross entropy as checks around torch's op, for the calls that the fused kernels do not take."""
 
-
 import torch
 from torch import Tensor
 
