@@ -17,9 +17,9 @@ PG_INLINE auto is_not_probability(V value) {
 }
 
 // With logits a target may miss [0, 1] by this much, as a resized mask does by rounding alone.
-PG_INLINE double target_slack(DType dtype) {
+PG_INLINE float target_slack(DType dtype) {
   const Format format = format_of(dtype);
-  return format.is_float() ? 4.0 / double(uint64_t{1} << format.mantissa) : 0;
+  return format.is_float() ? 4 / float(uint64_t{1} << format.mantissa) : 0;
 }
 
 // One element's operands, or a vector of them. U is as wide as V, and unsigned.
@@ -52,14 +52,14 @@ struct BinaryTerm {
   PG_INLINE V loss() const {
     if constexpr (kLogits) {
       const V tail = Math::log1p(Math::exp_nonpositive(-magnitude(input)));
-      const V sum = (1 - target) * (greater(V{}, input) + tail) +
-                    pos_weight * target * (greater(V{}, -input) + tail);
+      const V sum = (1 - target) * (Math::at_least(V{}, input) + tail) +
+                    pos_weight * target * (Math::at_least(V{}, -input) + tail);
       return input == -INFINITY ? not_a_number<V>() : weight * sum;  // as torch has it
     } else {
       // The smaller of p and 1 - p is exact, and both logarithms follow from it.
       const auto is_low = input < 0.5f;
       const V small = is_low ? input : 1 - input;
-      const V of_small = greater(splat<V>(-100), Math::log_of_small(small));
+      const V of_small = Math::at_least(splat<V>(-100), Math::log_of_small(small));
       const V of_large = Math::log1p(-small);
       return weight * ((target - 1) * (is_low ? of_large : of_small) -
                        target * (is_low ? of_small : of_large));
@@ -77,7 +77,7 @@ struct BinaryTerm {
                           1 + small);
     } else {
       return Math::divide(weight * (input - target),
-                          greater(splat<V>(1e-12f), input * (1 - input)));
+                          Math::at_least(splat<V>(1e-12f), input * (1 - input)));
     }
   }
 };
@@ -91,7 +91,7 @@ struct BinaryCrossEntropy {
   bool in_double;
   Operand operands[4];         // by Tensor; an absent weight has null data
   Predicate probabilities[2];  // for the input's dtype and the target's
-  double slack;                // of the target
+  float slack;                 // of the target
   Layout positions;            // the same walk, in row-major positions
   LossOutput loss;             // in the backward pass, the gradient of the loss
 

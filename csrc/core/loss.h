@@ -48,7 +48,11 @@ struct Conclusion {
 
 template <class V>
 PG_INLINE V magnitude(V value) {
-  return greater(-value, value);
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::fabs(value);  // free on a GPU
+  } else {
+    return greater(-value, value);
+  }
 }
 
 // U is as wide as V, and unsigned. A NaN becomes a constant: for some cards nvcc turns the OR into
@@ -82,6 +86,11 @@ struct ScalarMath {
   static PG_INLINE double exp_nonpositive(double x) { return ::exp(x); }
   static PG_INLINE float log(float x) { return ::logf(x); }
   static PG_INLINE double log(double x) { return ::log(x); }
+  // Of a NaN it may be anything.
+  template <class Real>
+  static PG_INLINE Real at_least(Real floor, Real x) {
+    return std::fmax(x, floor);
+  }
   // For x in [0, 1/2].
   template <class Real>
   static PG_INLINE Real log_of_small(Real x) {

@@ -36,6 +36,13 @@ using Ticket = int64_t;
 // `subjects` describes the tensors that Outcome::subject may name.
 Ticket scan(const Scan& scan, Stream stream, std::vector<Subject> subjects);
 
+// What a scan of int64 labels can leave for torch's loss, which must run before the verdict.
+struct StandIn {
+  int64_t* labels;  // row-major, with the ignored value for each bad one
+  float* poison;    // NaN if one was bad, else -0.0, which adds nothing to any loss
+};
+Ticket scan(const Scan& scan, StandIn stand_in, Stream stream, std::vector<Subject> subjects);
+
 inline constexpr int kMaxListed = 96;  // what fits in 4 KB of kernel arguments
 // Whether a finiteness scan can share a launch with others.
 bool is_listable(const Scan& scan);

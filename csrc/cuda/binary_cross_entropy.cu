@@ -43,14 +43,14 @@ class FlatTerms {
       Adjacent<Target, kSize> targets[kFlatLoads];
       PG_UNROLL
       for (int i = 0; i < kFlatLoads; ++i) {
-        const int64_t first = (packet + lesser(i * kFlatThreads, inside - 1)) * kSize;
+        const int64_t first = (packet + (i ? lesser(i * kFlatThreads, inside - 1) : 0)) * kSize;
         inputs[i] = load_packet<Input>(problem_.operands[0].data + first * sizeof(Input));
         targets[i] =
             load_adjacent<Target, kSize>(problem_.operands[1].data + first * sizeof(Target));
       }
       PG_UNROLL
       for (int i = 0; i < kFlatLoads; ++i) {
-        if (i * kFlatThreads >= inside) continue;
+        if (i > 0 && i * kFlatThreads >= inside) continue;
         Term<float> terms[kSize];
         PG_UNROLL
         for (int j = 0; j < kSize; ++j)
@@ -73,8 +73,7 @@ class FlatTerms {
 
   __device__ __forceinline__ float value_of(Target target) const {
     if constexpr (std::is_same_v<Target, uint8_t>) {
-      // A conversion instruction would compete with exp and log for their unit.
-      return bit_cast<float>(0x4b000000 | lesser<uint32_t>(target, most_in_byte_)) - 0x1p23f;
+      return lesser<uint32_t>(target, most_in_byte_);
     } else {
       return target;
     }
@@ -85,7 +84,7 @@ class FlatTerms {
   uint32_t most_in_byte_;
 };
 
-// Term by term: for the few after the last packet, and for a packet that holds trouble.
+// Term by term: for the few after the last packet, and for a thread that has met trouble.
 template <bool kLogits>
 __device__ __noinline__ Totals forward_slowly(const BinaryCrossEntropy& problem, int64_t first,
                                               int count) {
@@ -102,29 +101,33 @@ __device__ __noinline__ Totals forward_slowly(const BinaryCrossEntropy& problem,
 
 template <class Input, class Target, bool kLogits>
 __global__ void __launch_bounds__(kFlatThreads, kFlatBlocksPerMultiprocessor)
-    binary_forward_flat(const __grid_constant__ BinaryCrossEntropy problem, Partials* partials) {
+    binary_forward_flat(const __grid_constant__ BinaryCrossEntropy problem, Partials* partials,
+                        float limit) {
   const FlatTerms<Input, Target> flat(problem);
   constexpr int kSize = FlatTerms<Input, Target>::kSize;
-  const float limit = problem.loss.term_limit<float>();
   Totals totals{};
+  bool met_trouble = false;
   flat.for_each_packet([&](int64_t first, const Term<float>(&terms)[kSize]) {
-    float losses[kSize], sum = 0, magnitudes = 0;
-    bool is_invalid = false;
+    float losses[kSize], sum = 0;
     PG_UNROLL
     for (int i = 0; i < kSize; ++i) {
       losses[i] = terms[i].template loss<kLogits>();
-      is_invalid |= bool(terms[i].template is_invalid<kLogits>());
+      met_trouble |= bool(terms[i].template is_invalid<kLogits>());
       sum += losses[i];
-      magnitudes += fabsf(losses[i]);
     }
-    if (is_invalid || !(magnitudes < limit)) {
-      totals = totals + forward_slowly<kLogits>(problem, first, kSize);
-      return;
-    }
+    met_trouble |= !(magnitude(sum) < INFINITY);
     totals.loss += sum;
-    if (problem.loss.reduction == Reduction::kNone)
-      store_adjacent(problem.loss.values, first, losses);
+    if (problem.loss.reduction != Reduction::kNone) return;
+    store_adjacent(problem.loss.values, first, losses);
+    PG_UNROLL
+    for (const float loss : losses) met_trouble |= magnitude(loss) >= limit;
   });
+  if (met_trouble) {  // a call inside the hot loop would cost it registers
+    totals = {};
+    flat.for_each_packet([&](int64_t first, const auto&) {
+      totals = totals + forward_slowly<kLogits>(problem, first, kSize);
+    });
+  }
   if (const int64_t index = flat.loose_element(); index >= 0)
     totals = totals + forward_slowly<kLogits>(problem, index, 1);
   store_partial(totals, partials);
@@ -273,7 +276,8 @@ Ticket forward(const BinaryCrossEntropy& problem, Partials* partials, Stream str
   const auto submit_flat = [&](auto input, auto target, auto logits, int64_t tiles) {
     ticket = submit_forward(
         binary_forward_flat<decltype(input), decltype(target), decltype(logits)::value>, tiles,
-        kFlatThreads, problem, partials, stream, std::move(subjects));
+        kFlatThreads, problem, partials, stream, std::move(subjects),
+        problem.loss.term_limit<float>());
   };
   if (visit_flat(problem, submit_flat)) return ticket;
   return visit_variant(problem, [&](auto real, auto logits) {

@@ -59,7 +59,7 @@ __device__ __forceinline__ void hand_in_print(const CrossEntropy& problem, uint3
 }
 
 template <class T, bool kSmooth, bool kPackets>
-__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 || kSmooth ? 3 : 4)
+__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
     backward_planes(const __grid_constant__ CrossEntropy problem,
                     const __grid_constant__ ClassScores gradient, int classes_per_block,
                     const __grid_constant__ Receipt receipt) {

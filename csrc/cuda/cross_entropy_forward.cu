@@ -58,7 +58,7 @@ __device__ __forceinline__ uint32_t add_group(Softmax<T, kSmooth>& softmax,
 // the same positions and different classes. A tile waits for memory twice: for its labels, and for
 // everything else at once.
 template <class T, bool kSmooth, bool kPackets>
-__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 || kSmooth ? 3 : 4)
+__global__ void __launch_bounds__(kPlaneThreads, sizeof(T) == 8 ? 3 : 4)
     forward_planes(const __grid_constant__ CrossEntropy problem, Partials* partials, int slices) {
   using Real = RealOf<T>;
   using Planes = ThreadPlanes<T, kPackets>;
@@ -141,7 +141,7 @@ __device__ __forceinline__ void copy_to_shared(char* tile, const char* source, i
     for (int i = 0; i < kLoads; ++i) {
       const int packet = first + i * kRowThreads;
       if (packet < run.packets)
-        store_packet(tile + run.first_of_packet(packet) * sizeof(T), loaded[i]);
+        store(tile + run.first_of_packet(packet) * sizeof(T), bit_cast<uint4>(loaded[i]));
     }
   }
   if (int(threadIdx.x) < run.loose) {

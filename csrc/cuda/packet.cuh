@@ -41,9 +41,10 @@ __device__ __forceinline__ Packet<T> load_packet(const char* address) {
   return bit_cast<Packet<T>>(__ldg(reinterpret_cast<const uint4*>(address)));
 }
 
+// To global memory. The compiler may split a plain assignment into four stores.
 template <class T>
 __device__ __forceinline__ void store_packet(char* address, const Packet<T>& packet) {
-  *reinterpret_cast<uint4*>(address) = bit_cast<uint4>(packet);
+  __stwb(reinterpret_cast<uint4*>(address), bit_cast<uint4>(packet));
 }
 
 // A run of T as an unaligned head, whole packets, and a tail.

@@ -112,7 +112,15 @@ class ThreadPlanes {
   __device__ __forceinline__ void write_saved(Real* saved,
                                               const Adjacent<Real, kPositions>& values) const {
     if constexpr (kPackets) {
-      if (is_inside(0)) store(saved + position(0), values);
+      struct Packets {
+        Packet<Real> at[kPositions / Packet<Real>::kSize];
+      };
+      char* address = reinterpret_cast<char*>(saved + position(0));
+      PG_UNROLL
+      for (const Packet<Real>& packet : bit_cast<Packets>(values).at) {
+        if (is_inside(0)) store_packet(address, packet);
+        address += kPacketBytes;
+      }
     } else {
       PG_UNROLL
       for (int i = 0; i < kPositions; ++i) {

@@ -25,12 +25,14 @@ __device__ __forceinline__ T& block_shared() {
 
 // For a word that other threads change meanwhile. These order nothing: that takes a fence.
 __device__ __forceinline__ unsigned long long load_relaxed(const unsigned long long* address) {
-  return *static_cast<const volatile unsigned long long*>(address);
+  unsigned long long value;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
 }
 
 __device__ __forceinline__ void store_relaxed(unsigned long long* address,
                                               unsigned long long value) {
-  *static_cast<volatile unsigned long long*>(address) = value;
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 }
 
 // One instruction of the special function unit each. Flushing denormals is asked for here, where

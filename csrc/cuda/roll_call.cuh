@@ -22,10 +22,11 @@ class RollCall {
     Crew crew;
   };
 
-  // Every thread constructs it, first of all. Nothing waits for the atomic until finish().
+  // Every thread constructs it, first of all.
   __device__ __forceinline__ explicit RollCall(const Receipt& receipt) : receipt_(receipt) {
-    if (gridDim.x > 1 && threadIdx.x == 0)
-      at_start_ = atomicAdd(&receipt.scratch->roll, one(kStarted));
+    if (threadIdx.x != 0) return;
+    block_shared<Start>().is_alone = gridDim.x == 1;
+    if (gridDim.x > 1) at_start() = atomicAdd(&receipt.scratch->roll, one(kStarted));
   }
 
   // Every thread calls it, with its block's suspicion. A clean verdict is published here.
@@ -42,12 +43,19 @@ class RollCall {
 
   // For one thread, once every block that waited has seen the verdict or may take it as clean.
   __device__ __forceinline__ void dismiss() const {
-    if (gridDim.x == 1) return;
+    if (block_shared<Start>().is_alone) return;
     store_relaxed(&receipt_.scratch->suspicion, 0);
-    store_relaxed(&receipt_.scratch->roll, ((at_start_ >> kRound) + 1) << kRound);
+    store_relaxed(&receipt_.scratch->roll, ((at_start() >> kRound) + 1) << kRound);
   }
 
  private:
+  struct Start {
+    Word roll;
+    bool is_alone;
+  };
+  // Thread 0's alone. In a register it would crowd the hot loops.
+  static __device__ __forceinline__ Word& at_start() { return block_shared<Start>().roll; }
+
   static __device__ __forceinline__ Word one(Field field) { return Word{1} << field; }
   static __device__ __forceinline__ int read(Word roll, Field field) {
     return roll >> field & kMostBlocks;
@@ -58,7 +66,7 @@ class RollCall {
     const int blocks = gridDim.x;
     Word mine = one(kFinished);
     // Those that finished before the last one started are the ones that did not wait.
-    if (read(at_start_, kStarted) == blocks - 1) mine += read(at_start_, kFinished) * one(kGone);
+    if (read(at_start(), kStarted) == blocks - 1) mine += read(at_start(), kFinished) * one(kGone);
     if (suspicion) {
       atomicMax(&scratch.suspicion, Word(suspicion));
       __threadfence();  // the suspicion is in place before this block counts as finished
@@ -71,7 +79,7 @@ class RollCall {
       __nanosleep(kPollNanoseconds);
       roll = load_relaxed(&scratch.roll);
       // A failure's round cannot end without this block, so the verdict was clean.
-      if (roll >> kRound != at_start_ >> kRound) return nothing_to_do;
+      if (roll >> kRound != at_start() >> kRound) return nothing_to_do;
     }
     if (!read(roll, kSuspicious)) {
       if (nothing_to_do.crew.member == 0) dismiss();
@@ -85,7 +93,6 @@ class RollCall {
   static constexpr unsigned kPollNanoseconds = 200;  // leaves the word free for those still to come
 
   const Receipt& receipt_;
-  Word at_start_ = 0;
 };
 
 }  // namespace pg::cuda

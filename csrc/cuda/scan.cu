@@ -3,6 +3,7 @@
 #include "cuda/packed_test.cuh"
 #include "cuda/packet.cuh"
 #include "cuda/roll_call.cuh"
+#include "cuda/whole_test.cuh"
 
 namespace pg::cuda {
 namespace {
@@ -23,7 +24,11 @@ class Tester {
       : test_(predicate), packed_(predicate) {}
 
   __device__ __forceinline__ uint32_t rejects(Bits bits) const {
-    return test_.template rejects<kWholeFloats>(bits, format_of(kDType));
+    if constexpr (kComparesFloats) {
+      return test_.rejects(bits);
+    } else {
+      return test_.template rejects<kWholeFloats>(bits, format_of(kDType));
+    }
   }
 
   // One tile of a flat run. A thread past the end reads the last packet again instead of branching.
@@ -45,12 +50,20 @@ class Tester {
       rejected = kBytes < 4 && !kWholeFloats && packed_.applies() ? packed_.rejects(words)
                                                                   : rejects_one_by_one(words);
     }
-    if (tile == 0 && threadIdx.x < run.loose)
-      rejected |= rejects(load<Bits>(data + run.loose_element(threadIdx.x) * kBytes));
     return rejected;
   }
 
+  // The elements before the first packet and after the last.
+  __device__ __forceinline__ uint32_t rejects_loose(const char* data, int64_t count) const {
+    const Peeled<Bits, int64_t> run(data, count);
+    return threadIdx.x < run.loose &&
+           rejects(load<Bits>(data + run.loose_element(threadIdx.x) * kBytes));
+  }
+
  private:
+  static constexpr bool kComparesFloats = kWholeFloats && kBytes <= 4;
+  using Float = std::conditional_t<kBytes == 4, float,
+                                   std::conditional_t<kDType == DType::kFloat16, Half, BFloat16>>;
   static constexpr int kWords = kLoads * kPacketBytes / 4;
 
   __device__ __forceinline__ uint32_t rejects_one_by_one(const uint32_t (&words)[kWords]) const {
@@ -66,7 +79,9 @@ class Tester {
     return rejected;
   }
 
-  LaneTest<std::conditional_t<kBytes == 8, uint64_t, uint32_t>> test_;
+  std::conditional_t<kComparesFloats, WholeTest<Float>,
+                     LaneTest<std::conditional_t<kBytes == 8, uint64_t, uint32_t>>>
+      test_;
   PackedTest<kBytes == 1 ? 1 : 2> packed_;
 };
 
@@ -135,10 +150,12 @@ struct AnyFloat {
 };
 
 template <DType kDType>
-__device__ __forceinline__ void finish(const Scan& scan, bool rejected, const RollCall& roll_call,
-                                       const Receipt& receipt) {
+__device__ __forceinline__ RollCall::Result finish(const Scan& scan, bool rejected,
+                                                   const RollCall& roll_call,
+                                                   const Receipt& receipt) {
   const RollCall::Result result = roll_call.finish(__syncthreads_or(rejected) != 0);
   if (result.suspicion) describe<Like<kDType>>(scan, 0, result.crew, roll_call, receipt);
+  return result;
 }
 
 template <DType kDType, bool kWholeFloats>
@@ -146,33 +163,59 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     scan_flat(const __grid_constant__ Scan scan, const __grid_constant__ Receipt receipt) {
   const RollCall roll_call(receipt);
   const Tester<kDType, kWholeFloats> tester(scan.predicate);
-  uint32_t rejected = 0;
+  const uint32_t tiles = flat_tiles(scan.count, tester.kBytes);
+  uint32_t rejected = blockIdx.x == 0 && tester.rejects_loose(scan.values.data, scan.count);
   PG_NO_UNROLL
-  for (int64_t tile = blockIdx.x; tile < flat_tiles(scan.count, tester.kBytes); tile += gridDim.x) {
+  for (uint32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     rejected |= tester.rejects_in_tile(scan.values.data, scan.count, tile);
   }
   finish<kDType>(scan, rejected, roll_call, receipt);
 }
 
-template <DType kDType, bool kWholeFloats>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    scan_strided(const __grid_constant__ Scan scan, const __grid_constant__ Receipt receipt) {
+// Calls visit(index, bits, rejected) for each element. Past the end, the last one comes again.
+template <DType kDType, bool kWholeFloats, class Visitor>
+__device__ __forceinline__ uint32_t rejects_in_strides(const Scan& scan, Visitor&& visit) {
   using Bits = typename Tester<kDType, kWholeFloats>::Bits;
-  const RollCall roll_call(receipt);
   const Tester<kDType, kWholeFloats> tester(scan.predicate);
   uint32_t rejected = 0;
   PG_NO_UNROLL
   for (int64_t first = int64_t{blockIdx.x} * kTileLoads; first < scan.count;
        first += int64_t{gridDim.x} * kTileLoads) {
+    const auto index = [&](int i) {
+      return lesser(first + threadIdx.x + i * kThreads, scan.count - 1);
+    };
     Bits bits[kLoads];
     PG_UNROLL
-    for (int i = 0; i < kLoads; ++i)
-      bits[i] =
-          load<Bits>(scan.values.at(lesser(first + threadIdx.x + i * kThreads, scan.count - 1)));
+    for (int i = 0; i < kLoads; ++i) bits[i] = load<Bits>(scan.values.at(index(i)));
     PG_UNROLL
-    for (const Bits element : bits) rejected |= tester.rejects(element);
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t is_bad = tester.rejects(bits[i]);
+      visit(index(i), bits[i], is_bad);
+      rejected |= is_bad;
+    }
   }
+  return rejected;
+}
+
+template <DType kDType, bool kWholeFloats>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    scan_strided(const __grid_constant__ Scan scan, const __grid_constant__ Receipt receipt) {
+  const RollCall roll_call(receipt);
+  const uint32_t rejected = rejects_in_strides<kDType, kWholeFloats>(scan, [](auto...) {});
   finish<kDType>(scan, rejected, roll_call, receipt);
+}
+
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    scan_into_stand_in(const __grid_constant__ Scan scan, StandIn stand_in,
+                       const __grid_constant__ Receipt receipt) {
+  const RollCall roll_call(receipt);
+  const uint32_t rejected = rejects_in_strides<DType::kInt64, false>(
+      scan, [&](int64_t index, uint64_t bits, bool is_bad) {
+        stand_in.labels[scan.position(index)] = is_bad ? scan.predicate.ignore_bits : bits;
+      });
+  const RollCall::Result result = finish<DType::kInt64>(scan, rejected, roll_call, receipt);
+  if (result.crew.member == 0 && threadIdx.x == 0)
+    *stand_in.poison = result.suspicion ? NAN : -0.0f;
 }
 
 // A flat Scan for finiteness, small enough that many fit in one launch's arguments.
@@ -223,8 +266,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const uint32_t tile_in_tensor = tile - (index ? list.tensors[index - 1].end_tile : 0);
     const uint32_t rejected = visit_float(tensor.dtype, [&](auto element) {
       constexpr DType kDType = decltype(element)::kDType;
-      return Tester<kDType, false>(finite_floats(format_of(kDType)))
-          .rejects_in_tile(tensor.data, tensor.count(), tile_in_tensor);
+      const Tester<kDType, false> tester(finite_floats(format_of(kDType)));
+      return tester.rejects_in_tile(tensor.data, tensor.count(), tile_in_tensor) |
+             (tile_in_tensor == 0 && tester.rejects_loose(tensor.data, tensor.count()));
     });
     if (rejected) atomicMax(&suspicion, Word(kMaxListed - index));
   }
@@ -243,7 +287,6 @@ unsigned blocks_for(int64_t tiles, const OnDevice& device) {
 }  // namespace
 
 Ticket scan(const Scan& scan, Stream stream, std::vector<Subject> subjects) {
-  if (scan.first_position != 0) throw std::invalid_argument("a CUDA tensor has a negative stride");
   const bool is_flat = scan.values.is_flat();
   const auto kernel =
       visit_test(scan.values.dtype, scan.predicate.whole_floats, [&](auto element, auto whole) {
@@ -255,6 +298,13 @@ Ticket scan(const Scan& scan, Stream stream, std::vector<Subject> subjects) {
                                 : ceil_div(scan.count, kTileLoads);
   return submit(stream, std::move(subjects), [&](const OnDevice& device, const Receipt& receipt) {
     launch(kernel, blocks_for(tiles, device), kThreads, stream, scan, receipt);
+  });
+}
+
+Ticket scan(const Scan& scan, StandIn stand_in, Stream stream, std::vector<Subject> subjects) {
+  return submit(stream, std::move(subjects), [&](const OnDevice& device, const Receipt& receipt) {
+    launch(scan_into_stand_in, blocks_for(ceil_div(scan.count, kTileLoads), device), kThreads,
+           stream, scan, stand_in, receipt);
   });
 }
 

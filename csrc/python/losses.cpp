@@ -210,7 +210,7 @@ struct BinaryCall : Call {
     for (int i = 0; i < 2; ++i) {
       const Format format = format_of(views[i].dtype);
       problem.probabilities[i] = format.is_float()
-                                     ? floats_in(format, -problem.slack, 1 + problem.slack)
+                                     ? floats_in(format, -problem.slack, 1.0 + problem.slack)
                                      : integers_in(views[i].dtype, 0, 1, std::nullopt);
     }
     int64_t step[kMaxViewDims];

@@ -40,6 +40,33 @@ py::object scan_one(PyObject* object, PyObject* rule) {
   return rejecting < 0 ? py::none() : describe_on_cpu(scan, Subject(0, view));
 }
 
+// Only CUDA needs it: on the CPU the verdict is known at once.
+py::object stand_in_labels([[maybe_unused]] py::handle target, [[maybe_unused]] py::handle rule,
+                           [[maybe_unused]] py::handle labels, [[maybe_unused]] py::handle poison) {
+  if constexpr (cuda::kBuilt) {
+    View view, copy, flag;
+    if (!read_view(target.ptr(), view) || view.device == kHost || view.dtype != DType::kInt64)
+      return not_implemented();
+    const Scan scan = make_scan(view, predicate_of(rule.ptr(), view.dtype));
+    if (cannot_fail(scan) || scan.count != view.numel() || !scan.predicate.ignore_mask)
+      return not_implemented();
+    const auto is_buffer = [&](py::handle tensor, View& buffer, DType dtype, int64_t count) {
+      return read_view(tensor.ptr(), buffer) && buffer.device == view.device &&
+             buffer.dtype == dtype && buffer.numel() == count &&
+             make_operand(buffer, row_major_order(buffer)).is_flat();
+    };
+    if (!is_buffer(labels, copy, DType::kInt64, scan.count) ||
+        !is_buffer(poison, flag, DType::kFloat32, 1))
+      throw py::value_error("a buffer has the wrong dtype, size or stride");
+    return launch_on(view.device, [&](cuda::Stream stream) {
+      return cuda::scan(
+          scan, {reinterpret_cast<int64_t*>(copy.data), reinterpret_cast<float*>(flag.data)},
+          stream, {Subject(0, view)});
+    });
+  }
+  return not_implemented();
+}
+
 // Neighbours in a list that one CPU job or one launch can test together.
 struct Batch {
   std::vector<Scan> scans;
@@ -155,6 +182,7 @@ PyMethodDef fast_methods[] = {
 
 void bind_scan(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), fast_methods) != 0) throw py::error_already_set();
+  module.def("stand_in_labels", &stand_in_labels);
   module.def("scan_finite_list", &scan_finite_list);
 }
 

@@ -91,6 +91,7 @@ bool read_tensor(PyObject* object, View& view) {
   for (int dim = 0; dim < tensor.ndim; ++dim) {
     view.shape[dim] = tensor.shape[dim];
     view.stride[dim] = tensor.strides[dim] * bytes;
+    if (view.stride[dim] < 0) return false;  // torch has none, and the CUDA kernels expect none
   }
   view.data = static_cast<char*>(tensor.data);
   if (!view.data) return view.numel() == 0;

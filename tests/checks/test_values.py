@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import pyguard_kernels as pg
 from pyguard_kernels.runtime.dispatch import survey
+from tests.conftest import GPU
 from tests.helpers import DTYPES, FLOATS, embedded, expect, report_of, strided
 
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 5, 7, 16, 33, 67]), max_size=4).filter(
@@ -278,10 +279,9 @@ def test_offsets_past_two_to_the_31(backend):
 
 
 @pytest.mark.slow
-def test_more_than_two_to_the_31_elements():
-    t = torch.zeros(
-        2**31 + 77, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu"
-    )
+@pytest.mark.parametrize("device", ["cpu", *GPU])
+def test_more_than_two_to_the_31_elements(device):
+    t = torch.zeros(2**31 + 77, dtype=torch.uint8, device=device)
     pg.check_index(t, 1)
     t[-1] = 1
     assert report_of(pg.check_index, t, 1).positions == [(2**31 + 76,)]

@@ -1,6 +1,7 @@
 """Breaks one line of the kernels at a time, to show that the suite notices.
 
-`python -m tests.native.mutations` tries them all; test_mutations.py tries the first three.
+`python -m tests.native.mutations` tries them all; test_mutations.py tries the first two.
+test_fences.py deletes every fence, which needs no build.
 """
 
 import os
@@ -14,9 +15,21 @@ from tests import emulator
 SCAN, LOSS = "tests/checks", "tests/ops"
 # name: (file, pattern, replacement, the tests that should fail)
 MUTATIONS = {
+    "misaligned labels": (
+        "cuda/planes.cuh",
+        r"is_flat_and_aligned\(problem.target\)",
+        "problem.target.is_flat()",
+        LOSS,
+    ),
+    "waits for a block that cannot start": (
+        "cuda/roll_call.cuh",
+        r"if \(read\(roll, kStarted\) < blocks\) return nothing_to_do;",
+        "",
+        SCAN,
+    ),
     "removed barrier": (
-        "cuda/scan.cu",
-        r"__syncthreads\(\);  // thread 0 has written the election",
+        "cuda/roll_call.cuh",
+        r"__syncthreads\(\);  // thread 0 has written the result",
         "",
         SCAN,
     ),
@@ -28,9 +41,9 @@ MUTATIONS = {
     ),
     "report read too early": ("cuda/report.cuh", r"__threadfence_system\(\);", "", SCAN),
     "suspicion never reset": (
-        "cuda/scan.cu",
-        r"atomicExch\(&mine.suspicion, 0\)",
-        "mine.suspicion",
+        "cuda/roll_call.cuh",
+        r"store_relaxed\(&receipt_.scratch->suspicion, 0\);",
+        "",
         SCAN,
     ),
     "carry between lanes": (
@@ -40,27 +53,27 @@ MUTATIONS = {
         SCAN,
     ),
     "merge without a barrier": (
-        "cuda/report.cuh",
-        r"__syncthreads\(\);  // and so are",
+        "cuda/dossier.cuh",
+        r"__syncthreads\(\);  // the block's part has been sent",
         "//",
         SCAN,
     ),
     "shares read too early": (
-        "cuda/cross_entropy_forward.cu",
+        "cuda/positions.cuh",
         r"__syncthreads\(\);  // this one's have",
         "//",
         LOSS,
     ),
-    "shares overwritten": (
+    "tile overwritten": (
         "cuda/cross_entropy_forward.cu",
-        r"__syncthreads\(\);  // the previous tile's shares",
+        r"__syncthreads\(\);  // the previous tile has been read",
         "//",
         LOSS,
     ),
     "last packet counted twice": (
         "cuda/cross_entropy_forward.cu",
-        r"if \(packet < run.packets\)\s+add_logits",
-        "add_logits",
+        r"if \(packet < run.packets\)\s+print",
+        "print",
         LOSS,
     ),
     "warp results overwritten": (

@@ -1,69 +1,33 @@
-"""Reads what nvcc made of the kernels: wide loads, no spills, few registers, and the fence."""
+"""Reads what nvcc made of the kernels: wide loads, few instructions, no spills, and the fence.
 
-import functools
-import os
+The budgets show that a loop issues few enough instructions for its target. They measure nothing.
+"""
+
 import re
-import shutil
-import subprocess
-import sysconfig
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.native.sass import count, dump, innermost_loop, issue_slots, kernels, path_through
 
 pytestmark = pytest.mark.slow
-PATH = os.pathsep.join([sysconfig.get_path("purelib") + "/nvidia/cu13/bin", os.environ["PATH"]])
+
+# An H100 issues for 128 threads a cycle on each of 132 multiprocessors at 1.755 GHz, and copies
+# 3.0 TB/s. No real loop fills every slot.
+SLOTS_PER_BYTE_AT_COPY_SPEED = 0.85 * 128 * 132 * 1.755e9 / 3.0e12
+
+WIDE_LOAD, WIDE_STORE, SPILL = r"LDG.*\.128", r"STG.*\.128", r"\b(LDL|STL)"
+EXP, LOG, RECIPROCAL = r"MUFU\.EX2", r"MUFU\.LG2", r"MUFU\.RCP"
+BYTES = {"float": 4, "BFloat16": 2, "Half": 2, "unsigned char": 1}
+SOURCES = "scan", "cross_entropy_forward", "cross_entropy_backward", "binary_cross_entropy"
 
 
-def dump(option, source):
-    tool, path = (
-        shutil.which("cuobjdump", path=PATH),
-        ROOT / "build" / "native" / f"cuda_{source}.cu.o",
-    )
-    if "CI" not in os.environ and not (tool and path.exists()):
-        pytest.skip("needs cuobjdump, and a CUDA build in this checkout")
-    command = [tool, option, "-arch", "sm_90", path]
-    text = subprocess.run(
-        command, capture_output=True, text=True, check=True, env={"PATH": PATH}
-    ).stdout
-    if "CI" not in os.environ and "Function" not in text:
-        pytest.skip("the budgets are for sm_90")
-    return subprocess.run(
-        ["c++filt"], input=text, capture_output=True, text=True, check=True
-    ).stdout
+def assert_within_budget(name, path, bytes_moved, share_of_copy):
+    budget = bytes_moved * SLOTS_PER_BYTE_AT_COPY_SPEED / share_of_copy
+    assert issue_slots(path) <= budget, name
 
 
-@functools.cache
-def listings(source):
-    """Each kernel's (address, instruction) pairs."""
-    pieces = re.split(r"Function : (.*)", dump("-sass", source))[1:]
-    return {
-        name: [
-            (int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", body)
-        ]
-        for name, body in zip(pieces[::2], pieces[1::2], strict=True)
-    }
-
-
-def kernels(source, pattern):
-    found = {name: code for name, code in listings(source).items() if re.search(pattern, name)}
-    assert found
-    return found.items()
-
-
-def hot_loop(code):
-    """Of the loops with the most 16-byte loads from global memory, the innermost."""
-    jumps = [
-        (int(m[1], 16), at) for at, text in code if (m := re.search(r"BRA.* 0x([0-9a-f]+)", text))
-    ]
-    loops = [
-        [text for at, text in code if start <= at <= end] for start, end in jumps if start < end
-    ]
-    return min((loop for loop in loops if count(loop, r"LDG.*\.128") >= 4), key=len)
-
-
-def count(instructions, pattern):
-    return sum(bool(re.search(pattern, text)) for text in instructions)
+def widths(name):
+    return [BYTES[t] for t in re.search(r"<(.*?)>", name)[1].split(", ") if t in BYTES]
 
 
 @pytest.mark.parametrize(
@@ -72,37 +36,95 @@ def count(instructions, pattern):
         ("scan", "scan_flat|scan_list", False),
         ("cross_entropy_forward", r"forward_planes<.*, true>\(|rows<", False),
         ("cross_entropy_backward", r"backward_planes<.*, true>\(|backward_rows", True),
-        ("binary_cross_entropy", "binary_forward<float", False),
-        ("binary_cross_entropy", "binary_backward<float", True),
+        ("binary_cross_entropy", r"binary_forward(<float|_flat<\w+, [^u])", False),
+        ("binary_cross_entropy", r"binary_backward(<float|_flat<\w+, [^u])", True),
     ],
 )
 def test_hot_loops_move_16_bytes_at_a_time_and_do_not_spill(source, pattern, stores):
     for name, code in kernels(source, pattern):
-        loop = hot_loop(code)
-        assert not stores or count(loop, r"STG.*\.128"), name
-        assert "<double" in name or not count(loop, r"\b(LDL|STL)"), name
+        loop = innermost_loop(code, {WIDE_LOAD: 4})
+        assert not stores or count(loop, WIDE_STORE), name
+        assert "<double" in name or not count(loop, SPILL), name
+
+
+def test_a_clean_scan_can_reach_90_percent_of_a_copy():
+    for name, code in kernels("scan", "scan_flat|scan_list"):
+        loop = innermost_loop(code, {WIDE_LOAD: 4})
+        if name.startswith("scan_flat<1,"):
+            # Bytes are compared one by one only if none is valid, or for bools that ignore True.
+            loop = without_long_runs_of("ISETP", loop)
+        assert_within_budget(name, path_through(loop, {WIDE_LOAD: 4}, max), 64, 0.9)
+
+
+def without_long_runs_of(opcode, loop):
+    runs = [[]]
+    for line in loop:
+        runs[-1].append(line)
+        runs += [[]] * ("BRA" in line[1])
+    return [line for run in runs if count(run, opcode) < 32 for line in run]
+
+
+def test_a_failure_can_be_described_in_20_times_a_clean_scan():
+    for name, code in kernels("scan", "scan_flat"):
+        width = [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8][int(re.search(r"<(\d+)", name)[1])]
+        # Four elements a turn, all of them bad, in an order that needs no division.
+        path = path_through(innermost_loop(code, {r"STS\.U8": 4}), {RECIPROCAL: 0}, max)
+        assert_within_budget(name, path, 4 * width, 0.9 / 19)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_flat_bce_can_reach_80_percent_of_a_copy_and_60_in_16_bits(direction):
+    for name, code in kernels("binary_cross_entropy", f"{direction}_flat"):
+        input, target = widths(name)
+        terms = 32 // input
+        each = {RECIPROCAL: terms}
+        path = path_through(innermost_loop(code, each), each)
+        moved = terms * (input + target + input * (direction == "backward"))
+        assert_within_budget(name, path, moved, 0.8 if input == 4 else 0.6)
+
+
+PLAIN = r"<(float|BFloat16|Half), false"  # without label smoothing
 
 
 @pytest.mark.parametrize(
-    ("source", "registers"),
+    ("source", "pattern", "passes"),
     [
-        ("scan", 64),
-        ("cross_entropy_forward", 128),
-        ("cross_entropy_backward", 128),
-        ("binary_cross_entropy", 128),
+        ("cross_entropy_forward", rf"planes{PLAIN}, true|forward_rows{PLAIN}", 1),
+        ("cross_entropy_backward", rf"planes{PLAIN}, true|rows{PLAIN}", 2),
     ],
 )
-def test_register_and_stack_budgets(source, registers):
+def test_the_class_loops_can_reach_80_percent_of_a_copy(source, pattern, passes):
+    for name, code in kernels(source, pattern):
+        loop = innermost_loop(code, {WIDE_LOAD: 4})
+        logits = 64 // widths(name)[0]
+        turn = {WIDE_LOAD: 4, EXP: logits if passes == 2 else count(loop, EXP)}
+        assert_within_budget(name, path_through(loop, turn), 64 * passes, 0.8)
+
+
+def test_a_tile_of_two_classes_moves_only_packets_and_can_reach_80_percent_of_a_copy():
+    """Eight bfloat16 positions: 2 packets of logits, 4 of int64 labels and 4 of saved values."""
+    ((name, code),) = kernels("cross_entropy_forward", "planes<BFloat16, false, true")
+    turn = {WIDE_LOAD: 6, WIDE_STORE: 4, EXP: 24, "DADD": 16, r"\bBAR\b": 0}
+    assert_within_budget(name, path_through(innermost_loop(code, {"DADD": 16}), turn), 160, 0.8)
+
+    ((name, code),) = kernels("cross_entropy_backward", "planes<BFloat16, false, true")
+    turn = {WIDE_LOAD: 10, WIDE_STORE: 2, EXP: 16}
+    assert_within_budget(name, path_through(innermost_loop(code, {EXP: 56}), turn), 192, 0.8)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_register_and_stack_budgets(source):
     usage = re.findall(r"Function (.*):\s+REG:(\d+) STACK:(\d+)", dump("-res-usage", source))
     assert usage
     for name, used, stack in usage:
+        registers = 64 if re.search("scan_|_flat|conclude", name) else 128
         assert "<double" in name or int(used) <= registers, name
         assert int(stack) <= 1024, name  # beyond this the driver reallocates every thread's stack
 
 
-@pytest.mark.parametrize("source", ["scan", "cross_entropy_forward", "binary_cross_entropy"])
+@pytest.mark.parametrize("source", SOURCES)
 def test_a_system_fence_comes_before_each_publishing_store(source):
-    for name, code in kernels(source, "scan_|conclude"):
+    for name, code in kernels(source, "scan_|conclude|^backward_"):
         events = "".join(
             "F" if "MEMBAR" in text else "S"
             for _, text in code
@@ -111,7 +133,13 @@ def test_a_system_fence_comes_before_each_publishing_store(source):
         assert re.fullmatch("(S+FS)+", events), name
 
 
-def test_no_kernel_can_trap():
-    for source in "scan", "cross_entropy_forward", "cross_entropy_backward", "binary_cross_entropy":
-        for name, code in kernels(source, ""):
-            assert not count([text for _, text in code], r"BPT|assert"), name
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_kernel_can_trap(source):
+    for name, code in kernels(source, ""):
+        assert not count(code, r"BPT|assert"), name
+
+
+@pytest.mark.parametrize("source", ["scan", "binary_cross_entropy"])
+def test_no_comparison_of_a_hot_loop_takes_a_denormal_for_zero(source):
+    for name, code in kernels(source, "scan_flat|_flat<BFloat16, BF"):
+        assert not count(innermost_loop(code, {WIDE_LOAD: 4}), r"(FSETP|FRND)\S*\.FTZ"), name

@@ -131,6 +131,15 @@ def test_each_kernel_over_several_tiles(backend, layout, dtype, fancy):
     compare(backend, logits, labels, **(options if fancy else {}))
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("label_dtype", INTEGERS)
+def test_whole_packets_of_labels_at_any_address(gpu, label_dtype, offset):
+    logits, labels = torch.randn(2, 2, 24).bfloat16(), torch.randint(0, 2, (2, 24))
+    stored = Backend(gpu).put(embedded(labels.to(label_dtype), offset=offset, poison=1))
+    loss = pg.safe_cross_entropy(logits.to(gpu), stored, reduction="none")
+    torch.testing.assert_close(loss.cpu(), F.cross_entropy(logits, labels, reduction="none"))
+
+
 @pytest.mark.parametrize("shape", [(2, 2, 600_000), (2_300_000, 2), (36_000, 160)])
 def test_more_tiles_than_a_grid_has_blocks(gpu, shape):
     logits = torch.randn(shape, dtype=torch.float64)

@@ -49,6 +49,7 @@ class VectorMath {
     return log_of(split.fraction, tiny ? split.exponent - 64 : split.exponent);
   }
 
+  static PG_INLINE V at_least(V floor, V x) { return greater(floor, x); }
   static PG_INLINE V log_of_small(V x) { return log(x); }
   static PG_INLINE V log1p(V y) { return log1p_series<Real>(y, y / (2 + y)); }
   static PG_INLINE V divide(V a, V b) { return a / b; }

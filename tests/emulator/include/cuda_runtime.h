@@ -94,3 +94,4 @@ unsigned long long atomicMax(unsigned long long*, unsigned long long);
 unsigned long long atomicOr(unsigned long long*, unsigned long long);
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 uint4 __ldg(const uint4*);
+inline void __stwb(uint4* address, uint4 value) { *address = value; }
