@@ -16,6 +16,7 @@ from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule
 from pyguard_kernels.diagnosis.message import explain_empty_mean
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
+from pyguard_kernels.ops.stand_ins import rounding_slack
 from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.dispatch import examine, survey, verify
 from pyguard_kernels.runtime.failures import explained, warn
@@ -75,7 +76,8 @@ def _warn_once(history: _History, explain: partial[Report]) -> None:
 
 
 def _outside_unit_interval(op: str, name: str, t: Tensor) -> Facts | None:
-    if examine(t, Rule(RANGE, -_SLACK, 1 + _SLACK, None, op, name)) is None:
+    slack = max(_SLACK, rounding_slack(t.dtype))
+    if examine(t, Rule(RANGE, -slack, 1 + slack, None, op, name)) is None:
         return None
     return examine(t, Rule(RANGE, 0, 1, None, op, name))
 
@@ -155,19 +157,21 @@ def too_few_to_draw(op: str, weights: Tensor, draws: int) -> None:
         _warn_once(history, partial(mistakes.too_few_to_draw, op, draws, facts))
 
 
-def empty_mean(loss: Tensor, labels: Tensor, rule: RuleFields) -> None:
-    """This can befall any batch, so every call is looked at: by its loss, which is one number."""
+def empty_mean(loss: Tensor, labels: Tensor, counted: Tensor, rule: RuleFields) -> None:
+    """This can befall any batch, so every call is looked at: by its loss, which is one number.
+
+    `counted` is `labels`, or all ignored if their class weights sum to 0.
+    """
 
     def explain(_: Rule, facts: Facts, where: Where) -> None:
         of_labels = Rule(*rule)
         if where.frames in _empty_means or not labels.numel():
             return
-        if facts.nan and survey(labels, of_labels.ignore_index) is None:
+        is_empty = facts.nan and survey(counted, of_labels.ignore_index) is None
+        if is_empty and examine(labels, of_labels) is None:
             _empty_means.add(where.frames)
-            count = labels.numel()
-            all_ignored = Facts(
-                tuple(labels.shape), "int64", facts.device, 0, [], [], ignored=count
-            )
-            warn(explain_empty_mean(of_labels, all_ignored, where), where)
+            count = 0 if survey(labels, of_labels.ignore_index) else labels.numel()
+            of_batch = Facts(tuple(labels.shape), "int64", facts.device, 0, [], [], ignored=count)
+            warn(explain_empty_mean(of_labels, of_batch, where), where)
 
     verify(loss, explained((FINITE, 0, 0, None, rule[4], "loss", "value", ""), explain))

@@ -1,12 +1,14 @@
 """Means over no weight, and targets that miss [0, 1] by rounding, on every route."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import pyguard_kernels as pg
+from pyguard_kernels.guarding import suspicions
 from tests.helpers import FLOATS, report_of
 from tests.ops.routes import ROUTES, fused, portable
 
@@ -80,6 +82,37 @@ def test_nll_loss_over_no_weight(emulator, name):
             )
         assert f"nll_loss: {says}" in text
         assert loss.isnan() and not gradient.any()
+
+
+@pytest.mark.parametrize("options", [{}, {"deferred": True}, {"fuse": True}], ids=str)
+@pytest.mark.parametrize(
+    "name", ["fused", "create_graph", pytest.param("fused, compiled", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("loss", [partial(F.cross_entropy, label_smoothing=0.1), F.nll_loss])
+def test_torchs_own_loss_over_no_weight_under_the_guard(emulator, loss, name, options):
+    def guarded(labels):
+        suspicions.forget()
+        with pg.guard(**options):
+            return ROUTES[name](lambda x: loss(x, labels, weight, ignore_index=255), x)
+
+    x, weight = torch.randn(4, 3), torch.tensor([0.0, 1, 1])
+    (text,), (value, gradient) = warnings_and_result(guarded, torch.tensor([0, 255, 255, 0]))
+    assert WEIGHTLESS in text and f"--> {__file__}" in text
+    assert value.isnan() and not gradient.any()
+
+    labels = torch.tensor([0, 255, 2, 0])
+    expected = fused(lambda x: loss(x, labels, weight, ignore_index=255), x)
+    torch.testing.assert_close(guarded(labels), expected)
+    assert report_of(guarded, torch.full((4,), 3)).count == 4
+
+
+@pytest.mark.parametrize("loss", [F.binary_cross_entropy_with_logits, F.cross_entropy])
+def test_the_guard_does_not_warn_about_rounding(loss):
+    near, far = furthest_targets(torch.bfloat16)
+    with pg.guard():
+        loss(torch.zeros_like(near), near)
+        with pytest.warns(pg.GuardWarning, match="not in"):
+            loss(torch.zeros_like(far), far)
 
 
 def test_one_weighted_label_is_enough(route):

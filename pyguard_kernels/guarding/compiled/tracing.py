@@ -20,7 +20,13 @@ from pyguard_kernels.guarding.call import holds_failures
 from pyguard_kernels.guarding.compiled import sites, variants
 from pyguard_kernels.guarding.compiled.graph_op import checked_copies
 from pyguard_kernels.guarding.rules import class_losses
-from pyguard_kernels.guarding.running import Arguments, Overload, run_standing_in, run_with
+from pyguard_kernels.guarding.running import (
+    Arguments,
+    Overload,
+    positional,
+    run_standing_in,
+    run_with,
+)
 from pyguard_kernels.runtime.site import Traced
 
 
@@ -81,6 +87,8 @@ def traced_call(
     if checks.fuse and overload.row.can_fuse and run_with(class_losses.can_fuse, given, {}):
         kernel = class_losses.fused
     copies = checked_copies(overload, given, False, site)
+    if overload.row.rule is class_losses.class_loss and kernel is not class_losses.fused:
+        copies[1] = class_losses.traced_weightless(overload.op, *positional({**given, **copies}))
     if overload.in_place and not checks.undoes_writes:
         return run_with(kernel, {**given, **copies}, options)
     return run_standing_in(overload, kernel, given, copies, options)

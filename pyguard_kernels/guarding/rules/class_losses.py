@@ -10,9 +10,11 @@ from pyguard_kernels.diagnosis.evidence import Rule
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call
 from pyguard_kernels.guarding.rules.forms import StandIns, reads
+from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.fusing import REDUCTIONS
 from pyguard_kernels.ops.labels import class_count, fitted_labels, label_rule, require_class_weights
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
+from pyguard_kernels.runtime import kinds
 from pyguard_kernels.runtime.casts import refuse_dtype
 
 MEAN = REDUCTIONS.index("mean")
@@ -43,10 +45,48 @@ def class_loss(
     if call.is_fused:
         return None
     classes = shape[len(shape) > 1]
-    if reduction == MEAN:
-        rule = label_rule(op, classes, ignore_index)
-        call.afterwards = lambda loss: suspicions.empty_mean(loss, target, rule)
-    return _labels(call, 1, target, classes, ignore_index)
+    stand_ins = _labels(call, 1, target, classes, ignore_index)
+    if reduction != MEAN:
+        return stand_ins
+    counted = target
+    # In a compiled graph the weights are meta tensors here, and `traced_weightless` does this.
+    if has_class_weights(scores, target, weight) and (stand_ins or _may_sum_to_zero(weight)):
+        counted = ignored_if_weightless(stand_ins[1] if stand_ins else target, weight, ignore_index)
+        if stand_ins or not torch.equal(counted, target):
+            stand_ins = {1: counted}
+    rule = label_rule(op, classes, ignore_index)
+    call.afterwards = lambda loss: suspicions.empty_mean(loss, target, counted, rule)
+    return stand_ins
+
+
+def has_class_weights(scores: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    """Whether these are int64 labels with weights that torch will take, and none is a DTensor."""
+    if weight is None or weight.is_meta or any(map(kinds.is_dtensor, (scores, target, weight))):
+        return False
+    fits = scores.dim() > 0 and weight.shape == (class_count(scores),) and weight.numel() > 0
+    return fits and target.dtype == torch.int64 and weight.device == target.device
+
+
+def _may_sum_to_zero(weight: Any) -> bool:
+    return weight.is_floating_point() and not bool(weight.min() > 0)
+
+
+def traced_weightless(
+    op: str,
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
+    """The checked labels for a graph, all ignored if their weights sum to 0."""
+    if reduction != MEAN or not has_class_weights(scores, labels, weight):
+        return labels
+    counted = ignored_if_weightless(labels, weight, ignore_index)
+    # Labels that are all ignored may be stand-ins for bad ones, so those give no warning.
+    warn_if_empty(op, labels, counted, ignore_index, labels.eq(ignore_index).all())
+    return counted
 
 
 @reads(1)
