@@ -6,6 +6,7 @@ import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,11 @@ from benchmarks.harness import Call, Case, measure
 from benchmarks.output import machine
 
 Block = Callable[[], contextlib.AbstractContextManager[object]]
-Training = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on a fixed batch
+Loss = Callable[[Callable[..., Any]], Tensor]  # of a model, or its compiled form, on a fixed batch
+Training = tuple[nn.Module, Loss]
 
 CLASSES = 150
+COMPILED = ", compiled"
 
 
 def small_ops(device: str) -> dict[str, Call]:
@@ -92,7 +95,7 @@ def segmentation(width: int, classes: int, size: int, device: str) -> Training:
     model = UNet(width, classes).to(device)
     images = torch.randn(batch, 3, size, size, device=device)
     masks = torch.randint(classes, (batch, size, size), device=device)
-    return model, lambda: F.cross_entropy(model(images), masks, ignore_index=255)
+    return model, lambda run: F.cross_entropy(run(images), masks, ignore_index=255)
 
 
 def bert(device: str) -> Training:
@@ -107,7 +110,18 @@ def bert(device: str) -> Training:
     config = BertConfig() if device == "cuda" else BertConfig(intermediate_size=1024, **mini)
     model = BertForMaskedLM(config).to(device)
     ids = torch.randint(config.vocab_size, (32 if device == "cuda" else 4, 128), device=device)
-    return model, lambda: model(ids, labels=ids).loss
+    return model, lambda run: run(ids, labels=ids).loss
+
+
+def segformer(device: str) -> Training:
+    """SegFormer-B0, with its own resize and loss."""
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    model = SegformerForSemanticSegmentation(SegformerConfig(num_labels=19)).to(device)
+    batch, size = (8, 512) if device == "cuda" else (2, 128)
+    images = torch.randn(batch, 3, size, size, device=device)
+    masks = torch.randint(19, (batch, size, size), device=device)
+    return model, lambda run: run(images, labels=masks).loss
 
 
 def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[str]]]:
@@ -119,10 +133,13 @@ def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[s
         ["guard, fuse"],
     )
     yield "BERT", partial(bert, device), tools
+    yield f"SegFormer{COMPILED}", partial(segformer, device), tools[:3]
+    yield f"BERT{COMPILED}", partial(bert, device), tools[:3]
 
 
 def step_case(name: str, training: Training, tools: list[str]) -> Case:
     model, loss_of = training
+    run = torch.compile(model) if name.endswith(COMPILED) else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that every step is the same
     blocks: dict[str, Block] = {
         "guard": pg.guard,
@@ -136,7 +153,7 @@ def step_case(name: str, training: Training, tools: list[str]) -> Case:
         torch.manual_seed(0)
         with block():
             optimizer.zero_grad()
-            loss = loss_of()
+            loss = loss_of(run)
             loss.backward()
             optimizer.step()
         return loss.detach()

@@ -34,7 +34,7 @@ def run(
         bool, typer.Option("--watch", help="Name the first module that makes a NaN.")
     ] = False,
     keep_compiled: Annotated[
-        bool, typer.Option("--keep-compiled", help="Leave compiled code compiled, and unchecked.")
+        bool, typer.Option("--keep-compiled", help="Put no checks into compiled code.")
     ] = False,
 ) -> None:
     """Run a program unchanged, with every op that can assert checked."""

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from pyguard_kernels.diagnosis.evidence import Facts, Rule, Where
@@ -47,6 +48,8 @@ class _Backward(Pass):
         self._forward = forward
 
     def check(self, edges: list[tuple[int, _Edge]], gradients: Any, _: Any = None) -> None:
+        if is_dynamo_compiling():  # compiled autograd traces the hooks
+            return _untraced_check(self, edges, gradients)
         if self.is_over or not self._is_watched():
             return
         for index, edge in edges:
@@ -72,6 +75,7 @@ class _Backward(Pass):
         return explain_gradient(name, facts, held, earlier_inf, where)
 
 
+_untraced_check: Callable[..., None] = torch_private.untraced(_Backward.check)
 torch_private.never_compile(_Backward.check.__code__)  # a compiled function may call backward
 
 

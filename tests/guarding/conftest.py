@@ -21,6 +21,3 @@ def _new_call_sites_and_guard_left_off():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
-    yield
-    # Any error leaves them off if it comes from a transform in a graph of the backend "eager".
-    torch._C._autograd._saved_tensors_hooks_enable()

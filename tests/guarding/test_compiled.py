@@ -164,7 +164,8 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient.index_fill(0, *ctx.saved_tensors, 0), None
+        ids = ctx.saved_tensors[0] + (0 * gradient.sum()).long()  # so it cannot run in forward
+        return gradient * gradient.index_select(0, ids).sum(), None
 
 
 def after_a_graph_break(x, ids):
@@ -216,8 +217,15 @@ def differentiated(program, ids):
     return result, torch.autograd.grad(result.sum(), x)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("name", PROGRAMS)
+# With the backend "eager", any error in one of these leaves torch's context open.
+OPEN_A_CONTEXT = {"autocast", "per-sample gradients"}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "aot_eager") for name in PROGRAMS]
+    + [(name, "eager") for name in PROGRAMS if name not in OPEN_A_CONTEXT],
+)
 def test_each_program_keeps_its_graphs_and_results_and_is_checked(name, backend):
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(PROGRAMS[name], backend=counter)
@@ -277,6 +285,22 @@ def test_an_op_inside_another_under_inference_mode():
         assert message(compiled, BAD, BAD) == message(program, BAD, BAD)
 
 
+def test_a_backward_graph_checks_nothing_once_the_block_has_ended():
+    with pg.guard():
+        compiled = torch.compile(PROGRAMS["custom backward"], backend="aot_eager")
+        result = compiled(torch.ones(4, 4, requires_grad=True), BAD)
+    with pytest.raises(IndexError) as caught:
+        result.sum().backward()
+    assert not isinstance(caught.value, pg.GuardError)
+
+
+def test_inductors_cpp_wrapper():
+    compiled = torch.compile(lambda x, ids: x[ids], options={"cpp_wrapper": True})
+    with pg.guard():
+        assert compiled(torch.arange(4), GOOD).tolist() == GOOD.tolist()
+        assert report_of(compiled, torch.arange(4), BAD).values == [4]
+
+
 def test_a_constant_index_fails_when_the_graph_runs():
     compiled = torch.compile(lambda x: x[torch.tensor([4])], backend="aot_eager")
     with pg.guard():
@@ -322,10 +346,11 @@ def test_keep_compiled_leaves_a_region_as_it_is(backend, all_ranks):
     assert counter.frame_count == 1 and not isinstance(caught.value, pg.GuardError)
 
 
+@pytest.mark.parametrize("order", [1, -1])
 @torch._dynamo.config.patch(recompile_limit=2)
-def test_code_compiled_without_the_guard_leaves_it_room():
+def test_each_variant_has_the_limit_on_recompiles_to_itself(order):
     compiled = torch.compile(lambda x: x[GOOD], backend="eager", fullgraph=True, dynamic=False)
-    for block in contextlib.nullcontext(), pg.guard():
+    for block in [contextlib.nullcontext(), pg.guard()][::order]:
         with block:
             assert [len(compiled(torch.ones(size))) for size in (4, 5)] == [3, 3]
 
@@ -364,17 +389,18 @@ def test_control_flow_keeps_its_gradients(name):
 
 
 def test_flex_attention_with_lookups_stays_one_kernel():
-    q, bias, documents = torch.randn(1, 2, 128, 16), torch.randn(2), torch.arange(128) // 50
+    q, k, v = (torch.randn(1, 2, 128, 16) for _ in range(3))
+    bias, documents = torch.randn(2), torch.arange(128) // 50
     mask = create_block_mask(lambda b, h, i, j: documents[i] == documents[j], 1, 1, 128, 128, "cpu")
     counter = CompileCounterWithBackend("inductor")
 
     def attend():
-        return flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[h], mask)
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + bias[h], mask)
 
     with pg.guard():
         result = torch.compile(attend, backend=counter, fullgraph=True)()
     allowed = documents[:, None] == documents
-    torch.testing.assert_close(result, F.scaled_dot_product_attention(q, q, q, allowed))
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(q, k, v, allowed))
     assert counter.frame_count == 1
 
 

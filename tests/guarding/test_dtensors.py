@@ -61,12 +61,12 @@ SOURCE = """
                     assert "0..9" in str(report) and "shard" not in report.name
 
     # In eager code the kernel of each rank checks the other ops. A graph has no such kernel.
-    pick = torch.compile(lambda t: logits[:, t], backend="aot_eager")
-    expected = step(pick, logits, placed(GOOD))
+    pick = torch.compile(lambda t: logits.detach().index_select(1, t), backend="aot_eager")
+    expected = pick(placed(GOOD)).full_tensor()
     with pg.guard():
-        torch.testing.assert_close(step(pick, logits, placed(GOOD)), expected, rtol=0, atol=0)
+        torch.testing.assert_close(pick(placed(GOOD)).full_tensor(), expected, rtol=0, atol=0)
     report = report_of(torch.enable_grad(), pick, logits, placed(BAD))
-    assert report.op == "index" and "in <lambda>" in str(report)
+    assert report.op == "index_select" and "in <lambda>" in str(report)
 
     # Only rank 1 holds a bad label, and it alone takes a stand-in.
     by_batch = distribute_tensor(torch.randn(4, 10), mesh, [Shard(0)]).requires_grad_()

@@ -256,6 +256,14 @@ def test_the_oracle_sees_a_rule_that_lets_negative_ids_into_max_norm(monkeypatch
         F.embedding(torch.tensor([-1]), torch.ones(4, 2), max_norm=0.1)
 
 
+@pytest.mark.parametrize("name", OVERLOADS)
+def test_what_the_guard_accepts_may_run_unguarded_on_a_card(name):
+    """The tests of the rules do that, for the results to compare with."""
+    for trial in trials(name, 25):
+        if not is_refused(pg.guard, trial.run):
+            trial.run(backward=True)
+
+
 def test_the_samples_reach_every_kernel_that_the_oracle_knows(met, samples):
     for trial, is_bad in samples:
         if not is_bad:

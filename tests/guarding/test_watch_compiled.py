@@ -114,6 +114,16 @@ def test_a_bad_parameter_or_input_of_a_region_is_named():
     assert "parameters: already bad: head.weight" in message(pg.watch(model), run, model, FINE)
 
 
+@torch._dynamo.config.patch(compiled_autograd=True)
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_compiled_autograd():
+    model = Net()
+    train = torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")
+    with pg.watch(model):
+        train(FINE)
+        assert "gradient from compiled Net" in str(report_of(train, NAN_BACKWARD))
+
+
 def test_keep_compiled_compiles_nothing_anew():
     model, counter = Net(), CompileCounterWithBackend("aot_eager")
     run = WAYS["in a function"](model, backend=counter)

@@ -70,15 +70,19 @@ def _parsed(text: str) -> _Check:
 
 
 def _guard(tensors: list[Tensor], sizes: list[int], text: str) -> list[Tensor]:
-    options = state.options
+    options, used = state.options, tensors
     # The compiler itself runs an op whose inputs are constants.
-    if options is None or options.keep_compiled or edits_being_made():
-        return [torch.empty_like(t).copy_(t) for t in tensors]
-    used = already_checked(_used, _parsed(text), tensors, sizes)
-    return [
-        torch.empty_like(t).copy_(new if new.shape == t.shape else new[tuple(map(slice, t.shape))])
-        for t, new in zip(tensors, used, strict=True)
-    ]
+    if options is not None and not options.keep_compiled and not edits_being_made():
+        used = already_checked(_used, _parsed(text), tensors, sizes)
+    copies = _allocate(tensors)
+    for copy, t in zip(copies, used, strict=False):
+        copy.copy_(t if t.shape == copy.shape else t[tuple(map(slice, copy.shape))])
+    return copies
+
+
+def _allocate(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    # The last is of no use, but Inductor's C++ wrapper crashes on a list of one tensor.
+    return [*map(torch.empty_like, tensors), tensors[0].new_empty(0)]
 
 
 def _used(check: _Check, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
@@ -102,6 +106,6 @@ graph_runners[id(_used.__code__)] = lambda frame: frame.f_locals["check"].site
 _guard_op = define_op(
     "guard(Tensor[] tensors, SymInt[] sizes, str check) -> Tensor[]",
     _guard,
-    fake=lambda tensors, *_: [torch.empty_like(t) for t in tensors],
+    fake=_allocate,
     raises=False,  # or the backward graph would keep it too. It lives as long as its consumer.
 )

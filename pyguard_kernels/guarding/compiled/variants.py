@@ -74,23 +74,26 @@ class _Callback:
         backend = callback
         while hasattr(backend, torch_private.INNER_BACKEND):
             backend = getattr(backend, torch_private.INNER_BACKEND)
-        self._callback, self._variant = callback, _Variant(backend, edits)
-        setattr(self, torch_private.INNER_BACKEND, self._variant)
+        self._callback, self._edits = callback, edits
+        setattr(self, torch_private.INNER_BACKEND, _Variant(backend, edits) if edits else callback)
 
     def __call__(self, frame: Any, *rest: Any) -> Any:
-        before, _thread.edits = _thread.edits, self._variant.edits
+        before, _thread.edits = _thread.edits, self._edits
         try:
-            with torch_private.with_room_beside(frame, lambda backend: backend == self._variant):
+            with torch_private.with_room_beside(frame, self._is_of_this_variant):
                 return self._callback(frame, *rest)
         finally:
             _thread.edits = before
 
+    def _is_of_this_variant(self, backend: Any) -> bool:
+        return self._edits == (backend.edits if isinstance(backend, _Variant) else ())
+
 
 def _choose(callback: Any) -> Any:
-    if not _tools or isinstance(callback, _Callback) or torch.compiler.is_exporting():
+    if isinstance(callback, _Callback) or torch.compiler.is_exporting():
         return callback
     edits = {edit for tool in _tools[:] if (edit := tool()) is not None}
-    return _Callback(callback, tuple(sorted(edits, key=repr))) if edits else callback
+    return _Callback(callback, tuple(sorted(edits, key=repr)))
 
 
 def _compile(graph: GraphModule, backend: Callable[[], Any]) -> Any:

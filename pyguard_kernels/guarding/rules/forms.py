@@ -21,13 +21,9 @@ def _always(*args: Any, **options: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Ids:
-    """One argument holds ids. A bad one is clamped."""
-
+class _OneArgument:
     place: int
-    name: str
-    role: Role
-    limits: Callable[..., Limits]  # from the op's positional arguments
+    name: str  # as the user knows it
 
     applies = staticmethod(_always)
     is_elementwise = True
@@ -35,6 +31,14 @@ class Ids:
     @property
     def reads(self) -> tuple[Place, ...]:
         return (self.place,)
+
+
+@dataclass(frozen=True)
+class Ids(_OneArgument):
+    """One argument holds ids. A bad one is clamped."""
+
+    role: Role
+    limits: Callable[..., Limits]  # from the op's positional arguments
 
     def check(self, call: Call, *args: Any, **options: Any) -> StandIns:
         if (limits := self.limits(*args)) is None:
@@ -45,19 +49,10 @@ class Ids:
 
 
 @dataclass(frozen=True)
-class Numbers:
+class Numbers(_OneArgument):
     """One argument holds floats from 0 to `high`. A bad one becomes 0."""
 
-    place: int
-    name: str
     high: float = math.inf
-
-    applies = staticmethod(_always)
-    is_elementwise = True
-
-    @property
-    def reads(self) -> tuple[Place, ...]:
-        return (self.place,)
 
     def check(self, call: Call, *args: Any, **options: Any) -> StandIns:
         given, first = args[self.place], args[0]
