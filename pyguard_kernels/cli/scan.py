@@ -1,7 +1,9 @@
 """`pyguard scan`."""
 
 import json
+import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -34,8 +36,12 @@ def scan(
         ),
     ] = None,
     ignore_index: Annotated[
-        list[int] | None,
-        typer.Option(metavar="I", help="A value that the loss ignores. Repeatable."),
+        list[str] | None,
+        typer.Option(metavar="I", help="A value that the loss ignores, or nan. Repeatable."),
+    ] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIR", help="Match each mask to its image there. Repeatable."),
     ] = None,
     glob: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="Only these files: '*_labelTrainIds.png'.")
@@ -64,14 +70,15 @@ def scan(
 ) -> None:
     """Find the masks whose labels would crash or spoil training.
 
-    Exit status: 0 clean, 1 bad labels or unreadable files, 2 a usage error or no masks found.
+    Exit status: 0 clean, 1 bad labels, bad pairs or unread files, 2 a usage error or no masks.
     """
     if html and (suffix_of(html.name) or not html.parent.is_dir()):
         problem = "that is a mask's name" if html.parent.is_dir() else "its folder does not exist"
         raise typer.BadParameter(problem, param_hint="--html")
-    settings = validated(num_classes, ignore_index, reduce_zero_label, _parse_map(mappings or []))
+    ignored = list(map(_parse_ignored, ignore_index or []))
+    settings = validated(num_classes, ignored, reduce_zero_label, _parse_map(mappings or []))
     try:
-        result = scan_files(paths, settings, glob, workers, max_pixels)
+        result = scan_files(paths, settings, glob, images or [], workers, max_pixels)
     except FileNotFoundError as error:
         _refuse(str(error))
     if as_json:
@@ -84,6 +91,17 @@ def scan(
         except OSError as error:
             _refuse(f"scan: cannot write the report: {error}")
     raise typer.Exit(_INTERRUPTED if result.interrupted else 0 if result.ok else _BAD_LABELS)
+
+
+def _parse_ignored(option: str) -> float:
+    with suppress(ValueError):
+        return int(option)
+    with suppress(ValueError):
+        if math.isnan(value := float(option)) or value.is_integer():
+            return value
+    raise typer.BadParameter(
+        f"{option!r} is not a whole number or nan", param_hint="--ignore-index"
+    )
 
 
 def _parse_map(options: list[str]) -> dict[int, int]:

@@ -6,35 +6,40 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from contextlib import closing, contextmanager
 from typing import Any
 
-from pyguard_kernels.scanning.files import MaskFiles, Skipped
-from pyguard_kernels.scanning.inspection import Inspection, Unreadable
+from pyguard_kernels.scanning.conclusion import conclude
+from pyguard_kernels.scanning.drawing import sample_count, splits_of
+from pyguard_kernels.scanning.files import MaskFiles
+from pyguard_kernels.scanning.inspection import Outcome
 from pyguard_kernels.scanning.readers import MAX_PIXELS
-from pyguard_kernels.scanning.result import ScanResult, conclude
-from pyguard_kernels.scanning.samples import Samples, sample_count
+from pyguard_kernels.scanning.result import ScanResult
+from pyguard_kernels.scanning.samples import Samples
 from pyguard_kernels.scanning.settings import Settings, positive, validated
 from pyguard_kernels.scanning.tally import Tally
 from pyguard_kernels.scanning.targets import Target
 from pyguard_kernels.scanning.views.text import skipped_lines
+from pyguard_kernels.scanning.walk import Skipped
 
 
 def scan(
     source: Any,
     num_classes: int | None = None,
     *,
-    ignore_index: int | Iterable[int] | None = None,
+    ignore_index: float | Iterable[float] | None = None,
     reduce_zero_label: bool = False,
     mapping: Mapping[int, int] | None = None,
     target: Target = None,
     limit: int | None = None,
     glob: str | None = None,
+    images: Any = None,
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
 ) -> ScanResult:
     """Checks every label of a data set, as the loss will see it, and says what is wrong and where.
 
-    `source` is a path, a list of paths, a Dataset, a DataLoader or any iterable of samples.
-    `target` picks the labels from a sample by key, index or callable. `limit` stops after so many
-    files or samples. `glob`, `workers` and `max_pixels` are for paths. Without `num_classes` the
+    `source` is a path, a list of paths, a Dataset, a DataLoader, any iterable of samples, or a
+    dict of splits. `target` picks the labels from a sample by key, index or callable. `limit` stops
+    after so many files or samples. `glob`, `workers` and `max_pixels` are for paths, and so is
+    `images`, the folder or folders whose images the masks must match. Without `num_classes` the
     result describes the labels and suggests settings.
 
     The random state is restored. On Ctrl-C, what was found so far is printed.
@@ -44,7 +49,11 @@ def scan(
     if paths := _as_paths(source):
         if target is not None:
             raise TypeError("scan: target picks from samples, and source is a path")
-        result = scan_files(paths, settings, glob, workers, max_pixels, limit)
+        if images is not None and not _as_paths(images):
+            raise TypeError(f"scan: images must be a path or a list of paths, not {images!r}")
+        result = scan_files(paths, settings, glob, _as_paths(images), workers, max_pixels, limit)
+    elif images is not None:
+        raise TypeError("scan: images is for paths; a sample's image is checked as it is")
     elif glob is not None or workers is not None:
         raise TypeError("scan: glob and workers are for paths; a DataLoader has its own workers")
     else:
@@ -59,6 +68,7 @@ def scan_files(
     paths: Sequence[str],
     settings: Settings,
     glob: str | None,
+    images: Sequence[str],
     workers: int | None,
     max_pixels: int,
     limit: int | None = None,
@@ -68,28 +78,33 @@ def scan_files(
         raise TypeError(f"scan: glob must be a string, not {type(glob).__name__}")
     workers = None if workers is None else positive(workers, "workers")
     max_pixels = positive(max_pixels, "max_pixels")
-    files = MaskFiles(paths, glob)
+    files = MaskFiles(paths, glob, images)
     if not files.count:
         places = ", ".join(map(repr, paths))
         lines = [f"scan: no masks found in {places}", *skipped_lines(files.skipped)]
         raise FileNotFoundError("\n".join(lines))
-    outcomes = files.inspect_all(settings, workers, max_pixels, limit)
-    return _collect(outcomes, settings, files.count, limit, files)
+    tally = Tally(settings)
+    for flaw in files.images.unpaired if files.images else ():
+        tally.add_flaw(flaw)
+    outcomes = files.inspect_all(tally, workers, max_pixels, limit)
+    return _collect(outcomes, tally, files.count, limit, files)
 
 
 def _scan_samples(source: Any, settings: Settings, target: Target, limit: int | None) -> ScanResult:
     is_data = isinstance(source, Iterable) or (
         isinstance(source, Sized) and hasattr(source, "__getitem__")
     )
-    if not is_data or isinstance(source, (Mapping, bytes)):
+    splits = splits_of(source)
+    if not is_data or not splits or isinstance(source, bytes):
         raise TypeError(
             "scan: source must be a path, a Dataset with a length, a DataLoader or an iterable of "
             f"samples, not {type(source).__name__}"
         )
     if not (target is None or isinstance(target, (str, int)) or callable(target)):
         raise TypeError(f"scan: target must be a key, an index or a callable, not {target!r}")
-    outcomes = Samples(target, settings).inspect_all(source, limit)
-    result = _collect(outcomes, settings, sample_count(source), limit, None)
+    tally = Tally(settings)
+    outcomes = Samples(target, tally).inspect_all(splits, limit)
+    result = _collect(outcomes, tally, sample_count(splits), limit, None)
     if not result.scanned and not result.interrupted:
         raise ValueError("scan: source has no samples")
     return result
@@ -103,18 +118,18 @@ def _as_paths(source: Any) -> list[str]:
 
 
 def _collect(
-    outcomes: Iterator[Inspection | Unreadable],
-    settings: Settings,
+    outcomes: Iterator[Outcome],
+    tally: Tally,
     total: int | None,
     limit: int | None,
     files: MaskFiles | None,
 ) -> ScanResult:
-    tally, interrupted = Tally(settings), False
+    interrupted = False
     expected = min(filter(None, (total, limit)), default=None)
     try:
         with closing(outcomes), _progress_bar(expected) as advance:  # type: ignore[type-var]
             for outcome in outcomes:
-                tally.add(outcome, files.ending_of(str(outcome.source)) if files else None)
+                tally.add(outcome, files.naming_of(str(outcome[0].source)) if files else None)
                 advance()
     except KeyboardInterrupt:
         interrupted = True

@@ -3,94 +3,106 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from pyguard_kernels.diagnosis.evidence import Facts, Number, Position
-from pyguard_kernels.scanning.histogram import Array, Histogram, as_key, chunks, count_values
-from pyguard_kernels.scanning.readers import Mask
+from pyguard_kernels.scanning import preview
+from pyguard_kernels.scanning.histogram import Histogram, count_values
+from pyguard_kernels.scanning.readers.images import as_array
+from pyguard_kernels.scanning.readers.mask import Mask, Shape
 from pyguard_kernels.scanning.settings import Settings
+from pyguard_kernels.scanning.sources import Flaw, Source, Unreadable
+from pyguard_kernels.scanning.values import Array, array_of, as_key, chunks
 
-# A path, a sample's index, or the indices of a batch that cannot be taken apart.
-Source: TypeAlias = str | int | tuple[int, ...]
 Colour: TypeAlias = tuple[int, ...]
 
 MOST_COLOURS = 512  # an image with more is a photograph, or a smoothed mask
 _OFFENDERS = 8
+_VALUES_KEPT = 256  # for each bad mask
+_COLOUR_ROWS = 64
 
 
-class Unreadable(NamedTuple):
+@dataclass
+class Culprit:
     source: Source
-    cause: str
-
-    @classmethod
-    def because_of(cls, source: Source, error: BaseException) -> "Unreadable":
-        return cls(source, f"{type(error).__name__}: {error}")
-
-
-@dataclass(frozen=True)
-class Offence:
+    part: str
     facts: Facts
     values: dict[Number, int]  # how often each bad value occurs, after the mapping
-    labels: Array  # as stored
-    bad: Array  # true at each offender
+    picture: preview.Preview | None
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """It holds no pixels, so that results which wait for their turn take no room."""
+
     source: Source
     mode: str
+    shape: Shape
     histogram: Histogram = field(default_factory=Histogram)  # after the mapping
-    is_spatial: bool = True
-    offence: Offence | None = None
+    culprit: Culprit | None = None
     colours: Counter[Colour] | None = None  # for a colour image; empty if it has too many
+    no_data: Number | None = None
+    left_out: tuple[str, ...] = ()
 
 
-def inspect(source: Source, mask: Mask, settings: Settings) -> Inspection:
+# All that one file or one sample showed.
+Outcome: TypeAlias = list[Inspection | Unreadable | Flaw]
+
+
+def inspect(source: Source, mask: Mask, settings: Settings, pictured_above: int) -> Inspection:
+    """A bad mask with more offenders than `pictured_above` is drawn, while it is at hand."""
+    pixels = mask.pixels
+    shape = pixels.size[::-1] if isinstance(pixels, Image.Image) else pixels.shape
     if mask.is_colour:
-        return Inspection(source, mask.mode, colours=_count_colours(np.asarray(mask.pixels)))
-    stored = count_values(mask.pixels)
-    histogram = stored.remapped(settings)
-    is_bad = any(map(settings.rejects, histogram.counts))
-    offence = _locate(np.asarray(mask.pixels), stored, histogram, settings) if is_bad else None
-    is_spatial = isinstance(mask.pixels, Image.Image) or mask.pixels.ndim >= 2
-    return Inspection(source, mask.mode, histogram, is_spatial, offence)
-
-
-def _locate(labels: Array, stored: Histogram, histogram: Histogram, settings: Settings) -> Offence:
-    good = [value for value in stored.counts if not settings.rejects(settings.remap(value))]
-    flat = labels.reshape(-1)
-    bad = np.empty(flat.size, bool)
-    first: list[int] = []
-    for start, chunk in chunks(flat):
-        part = bad[start : start + chunk.size] = _is_not_in(chunk, good)
-        if len(first) < _OFFENDERS:
-            first += (start + np.flatnonzero(part)[: _OFFENDERS - len(first)]).tolist()
-    facts = replace(
-        histogram.facts(settings, labels.shape, labels.dtype.name),
-        positions=[_position(index, labels.shape) for index in first],
-        values=[settings.remap(as_key(flat[index].item())) for index in first],
+        return Inspection(source, mask.mode, shape[:-1], colours=_count_colours(as_array(pixels)))
+    histogram = count_values(pixels, settings)
+    culprit = None
+    if settings.judge(array_of(histogram.counts)):
+        labels = as_array(pixels)
+        facts = _locate(labels, histogram, settings)
+        bad = (item for item in histogram.in_order().items() if settings.rejects(item[0]))
+        picture = preview.draw(labels, facts, settings) if facts.count > pictured_above else None
+        culprit = Culprit(source, mask.part, facts, dict(islice(bad, _VALUES_KEPT)), picture)
+    return Inspection(
+        source, mask.mode, shape, histogram, culprit, None, mask.no_data, mask.left_out
     )
-    values = {v: count for v, count in histogram.in_order().items() if settings.rejects(v)}
-    return Offence(facts, values, labels, bad.reshape(labels.shape))
 
 
-def _is_not_in(chunk: Array, good: list[Number]) -> Array:
-    if chunk.dtype != np.uint8:
-        return np.isin(chunk, np.array(good, chunk.dtype), invert=True)
-    # A table look-up in bytes.translate: NumPy would first widen every byte to an index.
-    table = bytes(value not in good for value in range(256))
-    return np.frombuffer(chunk.tobytes().translate(table), bool)
+def _locate(labels: Array, histogram: Histogram, settings: Settings) -> Facts:
+    parts, start = [], 0
+    offenders: list[tuple[int, Number]] = []
+    for chunk in chunks(labels):
+        if part := settings.judge(settings.remap(chunk)):
+            parts.append(part)
+            found = zip(part.positions, part.values, strict=True)
+            offenders += [(start + at, value) for (at,), value in found]
+        start += chunk.size
+    facts = histogram.facts(settings, labels.shape, parts)
+    assert facts is not None
+    return replace(
+        facts,
+        dtype=labels.dtype.name,
+        positions=[_position(index, labels.shape) for index, _ in offenders[:_OFFENDERS]],
+        values=[as_key(value) for _, value in offenders[:_OFFENDERS]],
+    )
 
 
-def _position(index: int, shape: tuple[int, ...]) -> Position:
+def _position(index: int, shape: Shape) -> Position:
     return tuple(index // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
 
 
 def _count_colours(pixels: Array) -> Counter[Colour]:
+    colours: Counter[Colour] = Counter()
     if pixels.dtype != np.uint8:
-        return Counter()
-    image = Image.fromarray(pixels.reshape(-1, pixels.shape[-2], 3))
-    return Counter({colour: count for count, colour in image.getcolors(MOST_COLOURS) or ()})  # type: ignore[misc]
+        return colours
+    for index in np.ndindex(pixels.shape[:-3]):
+        for top in range(0, pixels.shape[-3], _COLOUR_ROWS):
+            strip = Image.fromarray(pixels[index][top : top + _COLOUR_ROWS])
+            if (found := strip.getcolors(MOST_COLOURS)) is None:
+                return Counter()
+            colours.update({colour: count for count, colour in found})  # type: ignore[misc]
+    return colours

@@ -4,12 +4,15 @@ import glob
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyguard_kernels.diagnosis.evidence import Facts
-from pyguard_kernels.scanning.histogram import Histogram
+from pyguard_kernels.scanning.histogram import Histogram, total_of
+from pyguard_kernels.scanning.inspection import Culprit
 from pyguard_kernels.scanning.settings import Settings
-from pyguard_kernels.scanning.tally import Culprit, Group
+from pyguard_kernels.scanning.tally import Group
+
+_LEVELS_OF_AN_IMAGE = 100
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,18 @@ class Kind:
     def folder(self) -> str:
         return os.path.commonpath([group.folder or "" for group in self.groups])
 
-    def facts(self, settings: Settings) -> Facts:
-        """As if all the labels were one tensor."""
+    @property
+    def bad_count(self) -> int:
+        """Of files or samples."""
+        return len({culprit.source for culprit in self.culprits})
+
+    def facts(self, settings: Settings) -> Facts | None:
+        """As if all the labels were one tensor; None if it would pass."""
         total = self.histogram.total
         shape = (1, total) if any(group.is_spatial for group in self.groups) else (total,)
-        dtype = self.culprits[0].facts.dtype if self.culprits else "int64"
-        return self.histogram.facts(settings, shape, dtype)
+        parts = [culprit.facts for culprit in self.culprits]
+        facts = self.histogram.facts(settings, shape, parts)
+        return replace(facts, dtype=parts[0].dtype) if facts and parts else facts
 
 
 def glob_of(groups: Sequence[Group]) -> str:
@@ -43,18 +52,27 @@ def glob_of(groups: Sequence[Group]) -> str:
     return f"*{glob.escape(groups[0].ending)}{suffixes.pop() if len(suffixes) == 1 else '.*'}"
 
 
-def total_of(histograms: Iterable[Histogram]) -> Histogram:
-    total = Histogram()
-    for histogram in histograms:
-        total.add(histogram)
-    return total
+def set_images_apart(groups: Sequence[Group]) -> None:
+    """Marks the grey images that lie beside the labels. Folder names and values must agree."""
+    labels = [len(group.histogram.counts) for group in groups if group.side == "labels"]
+
+    def is_images(group: Group) -> bool:
+        levels = len(group.histogram.counts)
+        if group.side == "labels" or group.is_colour_coded or levels < _LEVELS_OF_AN_IMAGE:
+            return False
+        if group.side == "images":
+            return any(other.side != "images" for other in groups)
+        return bool(labels) and levels > 2 * max(labels) and len(group.culprits) == group.count
+
+    for group in groups:
+        group.holds_images = is_images(group)
 
 
 def kinds_of(groups: Iterable[Group]) -> list[Kind]:
     """JPEGs stand apart: beside lossless files they are more often the images than the masks."""
     members = defaultdict(list)
     for group in groups:
-        if not group.is_colour_coded:
+        if not group.is_colour_coded and not group.holds_images:
             members[group.ending, group.is_lossy].append(group)
     return [
         Kind(

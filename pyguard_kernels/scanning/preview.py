@@ -2,16 +2,20 @@
 
 import colorsys
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from pyguard_kernels.scanning.histogram import Array
-from pyguard_kernels.scanning.inspection import Offence
+from pyguard_kernels.diagnosis.evidence import Facts
+from pyguard_kernels.scanning.settings import Settings
+from pyguard_kernels.scanning.values import Array, chunks, is_among
 
 MARK = (213, 0, 50)
 _SIDE = 320  # of the overview, in pixels
+_BAND = 8  # rows of the overview that are marked at a time
 _CLOSE_UP_RADIUS = 7
 _FEW = 0.01  # the share of an overview below which offenders are enlarged
 
@@ -34,30 +38,52 @@ class Preview:
     height: int
 
 
-def draw(offence: Offence) -> Preview | None:
+def draw(labels: Array, facts: Facts, settings: Settings) -> Preview | None:
     """Of a volume, it shows the widest slice through the first offender."""
-    shape, first = offence.labels.shape, offence.facts.positions[0]
+    shape, first = labels.shape, facts.positions[0]
     if len(shape) < 2:
         return None
     dims = sorted(sorted(range(len(shape)), key=lambda dim: shape[dim])[-2:])
     plane = tuple(slice(None) if dim in dims else at for dim, at in enumerate(first))
-    labels, bad = offence.labels[plane], offence.bad[plane]
+    labels = labels[plane]
     row, column = (first[dim] for dim in dims)
     near = tuple(
         slice(max(at - _CLOSE_UP_RADIUS, 0), at + _CLOSE_UP_RADIUS + 1) for at in (row, column)
     )
-    overview = _overview(labels, bad, row, column)
-    return Preview(_png(overview), _png(_paint(labels[near], bad[near])), *overview.size)
+    offenders = partial(_offenders, facts, settings)
+    overview = _overview(labels, offenders, row, column)
+    close_up = _paint(labels[near], offenders(labels[near]))
+    return Preview(_png(overview), _png(close_up), *overview.size)
 
 
-def _overview(labels: Array, bad: Array, row: int, column: int) -> Image.Image:
+def _offenders(facts: Facts, settings: Settings, stored: Array) -> Array:
+    """Whatever is not among the values that the kernels found to be valid."""
+    parts = []
+    for labels in map(settings.remap, chunks(stored)):
+        good = is_among(labels, settings.let_through)
+        if facts.lowest_valid is not None:
+            inside = (labels >= facts.lowest_valid) & (labels <= facts.highest_valid)
+            good |= inside & (np.floor(labels) == labels) if facts.fractional else inside
+        parts.append(~good)
+    return np.concatenate(parts).reshape(stored.shape)
+
+
+def _overview(
+    labels: Array, offenders: Callable[[Array], Array], row: int, column: int
+) -> Image.Image:
     scale = _SIDE / max(labels.shape)
     rows, columns = (
         np.linspace(0, size, max(round(size * scale), 16), endpoint=False).astype(np.intp)
         for size in labels.shape
     )
     # A cell is marked if any element in it is bad: plain sampling would lose the lone ones.
-    marked = np.logical_or.reduceat(np.logical_or.reduceat(bad, columns, 1), rows, 0)
+    marked = np.empty((len(rows), len(columns)), bool)
+    ends = np.maximum(np.append(rows[1:], len(labels)), rows + 1)
+    for first in range(0, len(rows), _BAND):
+        tops = rows[first : first + _BAND]
+        bad = offenders(labels[tops[0] : ends[first + len(tops) - 1]])
+        by_row = np.logical_or.reduceat(bad, columns, 1)
+        marked[first : first + _BAND] = np.logical_or.reduceat(by_row, tops - tops[0], 0)
     are_few = marked.mean() < _FEW
     if are_few:
         marked = (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import pyguard_kernels as pg
-from pyguard_kernels.scanning import histogram
+from pyguard_kernels.scanning import values as value_tools
 from tests.scanning.masks import causes, finding, stripes, with_pixel
 
 
@@ -93,7 +93,7 @@ def test_a_float_image_is_counted_exactly_but_not_listed_in_full():
 
 
 def test_a_mask_of_many_chunks(monkeypatch):
-    monkeypatch.setattr(histogram, "_CHUNK", 7)
+    monkeypatch.setattr(value_tools, "_LEAST_CHUNK", 7)
     for dtype in (np.uint8, np.int32):
         mask = with_pixel(stripes([0, 1], dtype=dtype), np.s_[:, 11], 5)
         result = pg.scan([mask], 2)

@@ -25,7 +25,7 @@ _MOST_LOGITS = 2**29
 
 
 def _read(path: Path) -> Tensor:
-    mask = readers.read(str(path), readers.MAX_PIXELS)
+    mask, *_ = readers.read(str(path), readers.MAX_PIXELS)
     if mask.is_colour:
         raise ValueError(f"{path.name} holds colours, not class ids")
     return torch.from_numpy(np.array(mask.pixels))[None]

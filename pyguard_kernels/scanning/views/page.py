@@ -1,21 +1,13 @@
 """A result as one HTML file, with its pictures inside it and no script."""
 
-from __future__ import annotations
-
 import base64
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pyguard_kernels.scanning.kinds import glob_of
+from pyguard_kernels.scanning.summary import Summary
 from pyguard_kernels.scanning.views import text
 
-if TYPE_CHECKING:
-    from pyguard_kernels.scanning.result import ScanResult
 
-
-def render(
-    result: ScanResult, spell: text.Spelling = text.as_keywords, embedded: bool = False
-) -> str:
+def render(result: Summary, spell: text.Spelling = text.as_keywords, embedded: bool = False) -> str:
     """`embedded` leaves out the document around the report, for a notebook."""
     import jinja2
 
@@ -31,5 +23,5 @@ def render(
         "data:image/png;base64," + base64.b64encode(data).decode()
     )
     return environment.get_template("report.html").render(
-        result=result, text=text, spell=spell, glob_of=glob_of, embedded=embedded
+        result=result, text=text, spell=spell, embedded=embedded
     )

@@ -1,27 +1,36 @@
 """A result for a terminal or a log."""
 
-from __future__ import annotations
-
+import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pyguard_kernels.diagnosis.message import wrap
 from pyguard_kernels.diagnosis.numbers import show, show_element
+from pyguard_kernels.scanning.findings.finding import Finding, percent
 from pyguard_kernels.scanning.kinds import glob_of
-
-if TYPE_CHECKING:
-    from pyguard_kernels.scanning.files import Skipped
-    from pyguard_kernels.scanning.findings import Finding
-    from pyguard_kernels.scanning.inspection import Source
-    from pyguard_kernels.scanning.result import BadSample, ScanResult
+from pyguard_kernels.scanning.sources import Source, name_of, printable
+from pyguard_kernels.scanning.summary import BadSample, Summary
+from pyguard_kernels.scanning.tally import Group
+from pyguard_kernels.scanning.walk import NO_READER, NOT_A_MASK, Skipped
 
 Spelling = Callable[[Mapping[str, Any]], str]
 
 _LISTED = 20
 _NAMED = 5
 _BARS = 40
+_ANNOTATIONS = (".txt", ".json", ".xml", ".csv")
+# What an error means for the whole scan, unless it means that the labels are unfit.
+_VERDICTS = {
+    **dict.fromkeys(("not_read", "random_samples"), "not every label was seen"),
+    **dict.fromkeys(
+        ("mask_without_image", "image_without_mask", "unreadable_image", "different_sizes"),
+        "images and masks do not match",
+    ),
+    "nonfinite_inputs": "inputs hold NaN or Inf",
+}
 
 
 class Bar(NamedTuple):
@@ -32,22 +41,10 @@ class Bar(NamedTuple):
     status: str  # "bad", "ignored" or ""
 
 
-def printable(text: str) -> str:
-    """Control codes and undecodable bytes as escapes, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def name_of(source: Source) -> str:
-    if isinstance(source, str):
-        return printable(source)
-    return (
-        f"the batch of samples {list(source)}" if isinstance(source, tuple) else f"sample {source}"
-    )
-
-
 def as_keywords(settings: Mapping[str, Any]) -> str:
     single = {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in settings.items()}
-    return ", ".join(f"{name}={value!r}" for name, value in single.items())
+    text = ", ".join(f"{name}={value!r}" for name, value in single.items())
+    return re.sub(r"(?<=[=\[ ])nan(?=[,\]]|$)", 'float("nan")', text)
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
@@ -64,18 +61,22 @@ def as_flags(settings: Mapping[str, Any]) -> str:
     return printable(shlex.join(words))
 
 
-def headline(result: ScanResult) -> str:
+def headline(result: Summary) -> str:
     scanned = _counted(result.scanned, result.unit)
     problems = []
-    if result.bad:
-        verb = "has" if len(result.bad) == 1 else "have"
-        problems.append(f"{len(result.bad):,} of {scanned} {verb} bad labels")
+    if bad := len({entry.source for entry in result.bad}):
+        problems.append(f"{bad:,} of {scanned} {'has' if bad == 1 else 'have'} bad labels")
     if result.unreadable:
         problems.append(f"{len(result.unreadable):,} of {scanned} could not be read")
-    if not problems and any(finding.severity == "error" for finding in result.findings):
+    errors = [finding.cause for finding in result.findings if finding.severity == "error"]
+    if not problems and any(cause not in _VERDICTS for cause in errors):
         problems.append(f"the labels of {scanned} are unfit for training")
+    others = list(dict.fromkeys(_VERDICTS[cause] for cause in errors if cause in _VERDICTS))
     clean = "no bad labels in" if result.settings.num_classes else "described the labels of"
-    summary = ", and ".join(problems) or f"{clean} {scanned}"
+    if others and not problems:
+        summary = f"{', and '.join(others)} ({scanned} scanned)"
+    else:
+        summary = ", and ".join(problems + others) or f"{clean} {scanned}"
     of_all = f" of {result.total:,}" if result.total else ""
     if result.interrupted:
         return f"interrupted after {result.scanned:,}{of_all}; so far, {summary}"
@@ -95,18 +96,18 @@ def first_position(entry: BadSample) -> str:
     return show_element("", entry.facts.positions[0]) or "[]"
 
 
-def worst_first(result: ScanResult) -> list[BadSample]:
+def worst_first(result: Summary) -> list[BadSample]:
     return sorted(result.bad, key=lambda entry: (-entry.facts.count, entry.picture is None))
 
 
-def never_occurring(result: ScanResult, most: int) -> str:
+def never_occurring(result: Summary, most: int) -> str:
     gaps = result.gaps
     parts = [f"{gap[0]}..{gap[-1]}" if gap[1:] else str(gap[0]) for gap in gaps[:most]]
     listed = ", ".join(parts) + (", ..." if gaps[most:] else "")
     return f"classes that never occur ({sum(map(len, gaps)):,}): {listed}" if gaps else ""
 
 
-def bars(result: ScanResult, most: int) -> list[Bar]:
+def bars(result: Summary, most: int) -> list[Bar]:
     """In order of value. When there are too many: the commonest, with up to half for bad ones."""
     if result.bad and any(finding.cause == "mixed" for finding in result.findings):
         return []  # a sum over ids that mean different things
@@ -114,7 +115,7 @@ def bars(result: ScanResult, most: int) -> list[Bar]:
     by_count = sorted(counts, key=lambda value: -counts[value])
     bad = list(islice(filter(settings.rejects, by_count), most // 2))
     kept = set(islice(dict.fromkeys((*bad, *by_count)), most))
-    total = sum(counts.values())
+    total = sum(counts.values()) + result.unlisted
     return [
         Bar(
             show(value) if isinstance(value, int) else f"{value:.8g}",
@@ -128,23 +129,37 @@ def bars(result: ScanResult, most: int) -> list[Bar]:
     ]
 
 
-def percent(share: float) -> str:
-    return "<0.01%" if share < 1e-4 else f"{share:.2%}"
-
-
 def some_names(sources: Sequence[Source], count: int | None = None) -> str:
     rest = (count or len(sources)) - len(sources[:_NAMED])
     return ", ".join(map(name_of, sources[:_NAMED])) + (f" and {rest:,} more" if rest else "")
 
 
 def skipped_lines(skipped: Skipped) -> list[str]:
-    return [
+    lines = [
         f"skipped {count:,} ({reason}): {some_names(sorted(skipped.names[reason]), count)}"
         for reason, count in sorted(skipped.counts.items())
     ]
+    names = (name for reason in (NOT_A_MASK, NO_READER) for name in skipped.names.get(reason, ()))
+    if skipped.counts[NO_READER] or any(name.lower().endswith(_ANNOTATIONS) for name in names):
+        lines.append("labels in other formats, such as YOLO's or COCO's, need pg.scan(dataset)")
+    return lines
 
 
-def render(result: ScanResult, spell: Spelling = as_keywords) -> str:
+def detail_lines(finding: Finding) -> list[str]:
+    shown = list(zip(finding.sources, finding.details, strict=False))[:_LISTED]
+    rest = [f"and {len(finding.details) - _LISTED:,} more"] if finding.details[_LISTED:] else []
+    return [f"{name_of(source)}: {brief(detail)}" for source, detail in shown] + rest
+
+
+def group_name(group: Group, groups: Sequence[Group]) -> str:
+    """Its glob, and its folder too where the folders differ in what they hold."""
+    has_sides = group.folder and any(other.side != group.side for other in groups)
+    return printable(
+        f"{os.path.basename(group.folder or '')}/" * bool(has_sides) + glob_of([group])
+    )
+
+
+def render(result: Summary, spell: Spelling = as_keywords) -> str:
     settings = result.settings.as_keywords()
     sections = [
         [f"scan: {headline(result)}", *([f"  settings: {spell(settings)}"] if settings else [])],
@@ -178,13 +193,13 @@ def _listing(title: str, lines: Sequence[str]) -> list[str]:
 
 
 def _bad_line(entry: BadSample) -> str:
-    return f"{name_of(entry.source)}: {describe_values(entry)}, first at {first_position(entry)}"
+    return f"{entry.name}: {describe_values(entry)}, first at {first_position(entry)}"
 
 
-def _group_lines(result: ScanResult) -> list[str]:
+def _group_lines(result: Summary) -> list[str]:
     if len(result.groups) < 2:
         return []
-    globs = [printable(glob_of([group])) for group in result.groups]
+    globs = [group_name(group, result.groups) for group in result.groups]
     lines = [
         f"{glob:<{max(map(len, globs))}}  {group.mode:<9} {_counted(group.count, 'file'):>13}  "
         + group.verdict
@@ -193,11 +208,12 @@ def _group_lines(result: ScanResult) -> list[str]:
     return _listing("kinds of file", lines)
 
 
-def _histogram_lines(result: ScanResult) -> list[str]:
+def _histogram_lines(result: Summary) -> list[str]:
     shown = bars(result, _BARS)
     if not shown:
         return []
-    part = f", {len(shown)} of {len(result.histogram):,}" * (len(shown) < len(result.histogram))
+    known = f"{'over ' * bool(result.unlisted)}{len(result.histogram):,}"
+    part = f", {len(shown)} of {known}" * (len(shown) < len(result.histogram))
     lines = [f"values{part}:"]
     value_width = max(len(bar.value) for bar in shown)
     count_width = max(len(f"{bar.count:,}") for bar in shown)
@@ -213,7 +229,9 @@ def _histogram_lines(result: ScanResult) -> list[str]:
 def _finding_lines(finding: Finding, spell: Spelling) -> Iterator[str]:
     about = f"{finding.glob}: " if finding.glob else ""
     yield from wrap(printable(f"{finding.severity}: {about}{finding.text}"), 0)
-    if finding.sources:
+    if finding.details:
+        yield from (f"      {line}" for line in detail_lines(finding))
+    elif finding.sources:
         yield f"      in: {some_names(finding.sources)}"
     for colour, count in islice(finding.colours.items(), _BARS):
         yield f"      {colour!s:<16} {count:>14,}"

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pyguard_kernels.diagnosis.hints import causes_of
 from pyguard_kernels.diagnosis.hints.ids import VOID, is_marker
 from pyguard_kernels.diagnosis.numbers import show_some
-from pyguard_kernels.scanning.findings import Finding
+from pyguard_kernels.scanning.findings.finding import Finding, discarding
+from pyguard_kernels.scanning.findings.readings import are_few
 from pyguard_kernels.scanning.kinds import Kind
 from pyguard_kernels.scanning.settings import Settings
 
@@ -29,18 +30,26 @@ def suggest_settings(kind: Kind, settings: Settings) -> list[Finding]:
         return disguised
     top, ignored = ids[-1], (*settings.ignore_index, *markers)
     trial = replace(settings, num_classes=top + 1, ignore_index=ignored)
-    text = f"{len(ids):,} values occur in {ids[0]}..{top}"
+    text = f"{'over ' * bool(kind.histogram.unlisted)}{len(ids):,} values occur in {ids[0]}..{top}"
     text += f', and {show_some(markers)}, which usually means "ignore".' if markers else "."
-    findings = [Finding("help", "settings", text, trial.as_keywords())]
+    marked, total = sum(counts[marker] for marker in markers), kind.histogram.total
+    text += f" {discarding(marked, total)}" * bool(marked)
+    findings = [Finding("help", "settings", text, trial.as_keywords(), discards=marked)]
+    if are_few(counts[top], [counts[value] for value in ids[:-1]]):
+        text = f"only {counts[top]:,} labels are {top}. To find them, leave it out of the classes."
+        trial = replace(trial, num_classes=ids[-2] + 1)
+        return [*findings, Finding("help", "settings_without_last", text, trial.as_keywords())]
     is_mask = any(group.is_spatial for group in kind.groups)
-    if (ids[0] == 1 or (is_mask and top > 1)) and not (
-        settings.reduce_zero_label or settings.mapping
-    ):
+    if (ids[0] == 1 or (is_mask and top > 1)) and not settings.remaps:
         ignored = tuple(dict.fromkeys((*ignored, VOID)))
         trial = replace(settings, num_classes=top, ignore_index=ignored, reduce_zero_label=True)
         text = 'if 0 means "unlabelled", or the classes count from 1, there is one class fewer.'
-        if top <= VOID and 0 not in settings.ignore_index:
-            findings.append(Finding("help", "settings_without_zero", text, trial.as_keywords()))
+        if top < VOID and 0 not in settings.ignore_index:
+            lost = marked + counts[0]
+            text += f" {discarding(lost, total)}"
+            findings.append(
+                Finding("help", "settings_without_zero", text, trial.as_keywords(), discards=lost)
+            )
     return findings
 
 
@@ -49,8 +58,9 @@ def _in_disguise(kind: Kind, settings: Settings, values: list[int]) -> list[Find
     if len(values) > 8 or values[-1] < 4 * len(values):
         return []
     assumed = replace(settings, num_classes=len(values))
-    causes = causes_of(assumed.rule, kind.facts(assumed))
+    facts = kind.facts(assumed)
+    count = sum(kind.histogram.counts[value] for value in values if assumed.rejects(value))
+    causes = causes_of(assumed.rule, replace(facts, count=count)) if facts else {}
     mapping = {value: place for place, value in enumerate(values) if value != place}
-    is_mapped = settings.reduce_zero_label or settings.mapping
-    trial = {} if is_mapped else replace(assumed, mapping=mapping).as_keywords()
+    trial = {} if settings.remaps else replace(assumed, mapping=mapping).as_keywords()
     return [Finding("help", name, causes[name], trial) for name in _GREY_LEVELS if name in causes]
