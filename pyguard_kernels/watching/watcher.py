@@ -4,12 +4,14 @@ It wraps `Module.__call__` and puts no hook on the model. Hooks would be copied 
 would turn off the fast path of `nn.TransformerEncoderLayer`, which changes its output.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.nn import Module
@@ -28,7 +30,10 @@ class _Watch:
     def __init__(self, model: Module | None, keep_compiled: bool) -> None:
         self.model, self.keep_compiled = model, keep_compiled
         self.parts = {id(part): part for part in model.modules()} if model is not None else {}
-        self.parameters = {id(t): t for t in model.parameters()} if model is not None else {}
+
+    @functools.cached_property
+    def _parameters_by_id(self) -> dict[int, Tensor]:
+        return {id(t): t for part in self.parts.values() for t in part.parameters(recurse=False)}
 
     def model_of(self, module: Module) -> Module | None:
         """The model to name `module` in, if it is watched."""
@@ -41,9 +46,9 @@ class _Watch:
         """A graph knows only a module's class and the tensors that it uses."""
         if self.keep_compiled or self.model is None:
             return not self.keep_compiled
-        if not self.parameters:
+        if not self._parameters_by_id:
             return self._has(call.kind)
-        return any(id(inputs[place]) in self.parameters for place in call.inputs)
+        return any(id(inputs[place]) in self._parameters_by_id for place in call.inputs)
 
     def _has(self, kind: type) -> bool:
         return any(type(part) is kind for part in self.parts.values())
