@@ -88,6 +88,8 @@ def explain_offsets(
         )
     if any("multiple" in line for line in lines):
         hints.append(f"each group must start on 16 bytes: pad it to a multiple of {multiple_of}.")
+    if not hints:
+        hints.append(f"build them as a running sum of the lengths, from the same {unit} as here.")
     headline = f"{share(facts, rule.name)} not valid for {size:,} {unit}"
     rows = [("allowed", allowed), ("found", "\n".join(lines))]
     return compose(report_of("index", rule, facts, hints), headline, rows, where)
@@ -96,7 +98,8 @@ def explain_offsets(
 def explain_total(wanted: str, rule: Rule, facts: Facts, where: Where) -> Report:
     name = show_element(rule.name, facts.positions[0])
     headline = f"{name} sum to {facts.values[0]:,}, which does not match {wanted}"
-    return compose(report_of("shape", rule, facts, []), headline, [], where)
+    hint = "compute both from the same data, after any filter, padding or split of the batch."
+    return compose(report_of("shape", rule, facts, [hint]), headline, [], where)
 
 
 def explain_short_source(
@@ -111,18 +114,22 @@ def explain_short_source(
         "make the placeholder count match the features. In a multimodal model, check the number "
         "of image tokens for each image, and that truncation has dropped no image."
     )
+    if not in_rows:
+        hint = "give source one element for each True of the mask, as it is after broadcasting."
     report = Report("shape", op, "source", selected - available, [first_unfilled])
     rows = [("source", str(source)), ("unfilled", f"from {show_element('input', first_unfilled)}")]
     headline = f"the broadcast mask selects {asked}, but source has {given}"
-    return compose(replace(report, hints=[hint] if in_rows else []), headline, rows, where)
+    return compose(replace(report, hints=[hint]), headline, rows, where)
 
 
 def explain_no_choice(rule: Rule, count: int, where: Where) -> Report:
     """For ids that cannot be read just now, and are bad whatever they are."""
     headline = f"no value of {rule.name} can be valid, because {rule.origin}"
-    return compose(Report("index", rule.op, rule.name, count), headline, [], where)
+    hint = "look at the filter, mask or setting that left that size at 0."
+    return compose(Report("index", rule.op, rule.name, count, hints=[hint]), headline, [], where)
 
 
 def explain_assertion(message: str, rule: Rule, facts: Facts, where: Where) -> Report:
     headline = "the condition is false" + (f": {message}" if message else "")
-    return compose(report_of("range", rule, facts, []), headline, [], where)
+    hint = "the code at that line asserts it: look at the values that the condition is made from."
+    return compose(report_of("range", rule, facts, [hint]), headline, [], where)

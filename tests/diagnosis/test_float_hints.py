@@ -29,6 +29,7 @@ CASES = {
     "ignored target": ([-1.0, 0, 1], BCE_TARGET, ["marked_target"], "weight of 0"),
     "ids": ([0.0, 1, 2, 3], BCE_TARGET, ["class_ids_as_target"], "cross_entropy"),
     "softmax": (OVERFLOWED.float().softmax(-1), MULTINOMIAL, ["softmax_of_inf"], "all of row 1"),
+    "temperature": ((torch.ones(3) / 0).softmax(0), MULTINOMIAL, ["softmax_of_inf"], "by zero"),
     "stray NaN": ([[0.5, nan, 0.5]], MULTINOMIAL, ["nan_from_upstream"], "earlier"),
     "sampled logits": ([[-0.5, 2.0]], MULTINOMIAL, ["raw_scores"], "softmax"),
     "float16": (OVERFLOWED, ANY_FINITE, ["infinity"], "65504"),
@@ -72,7 +73,7 @@ def test_a_bound_that_the_dtype_cannot_hold():
     assert "tensor[0] = 0.1\n" not in str(caught.value)
     with pytest.raises(pg.GuardError) as caught:
         pg.check_range(torch.tensor([0.99999994]), 1, 10**400)
-    assert caught.value.report.hints == []
+    assert caught.value.report.hints[0].startswith("no known cause")
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,17 @@ CASES = {
         ["blended_with_void"],
         ["nearest"],
     ),
-    "from one": ([1, 4, 2, 3, 4], classes(4), ["counts_from_one"], ["subtract 1", "5 outputs"]),
-    "crop without 0": ([[3, 150]], classes(150, 255), ["counts_from_one"], ["map it to 255"]),
+    "from one": ([1, 4, 2, 3] * 4, classes(4), ["counts_from_one"], ["subtract 1", "5 outputs"]),
+    "crop without 0": ([[3, 150]], classes(150, 255), ["one_value_too_many"], ["count from 1"]),
+    "masks without 0": ([[[1, 2, 3]] * 4], classes(3, 255), ["counts_from_one"], ["map it to 255"]),
+    "last is void": (
+        [[list(range(12))]],
+        classes(11),
+        ["one_value_too_many"],
+        ["11 is the void label", "ignore_index=11", '0 means "unlabelled"', "12 outputs"],
+    ),
+    "skipped class": ([[[0, 1, 2, 4]] * 8], classes(4), ["absent_class"], ["map 4 to 3"]),
+    "codes": ([[[0, 205, 420]] * 8], classes(3), ["absent_class"], ["205 to 1, 420 to 2"]),
     "minus one": ([-1, 5, -1, -1], classes(6), ["minus_one"], ["-100", "ignore_index=-1."]),
     "signs": ([-1, 1], classes(2), ["plus_minus_one", "minus_one"], ["> 0"]),
     "small head": ([0, 1, 2, 4, 3], classes(2), ["head_too_small"], ["at least 5"]),
@@ -99,7 +108,7 @@ def test_the_dtype_does_not_matter(dtype):
 @pytest.mark.parametrize("n", [2, 19, 150, 255, 256, 1000, 50_000])
 def test_off_by_one_for_any_number_of_classes(n):
     assert causes(torch.arange(n + 1), classes(n)) == ["one_value_too_many"]
-    assert causes(torch.arange(n) + 1, classes(n)) == ["counts_from_one"]
+    assert causes(torch.arange(n).repeat(5) + 1, classes(n)) == ["counts_from_one"]
 
 
 @pytest.mark.parametrize(("n", "real"), [(2, 10), (10, 100), (1000, 21_843)])
@@ -167,8 +176,29 @@ def test_hints_that_would_be_wrong_stay_away(values, rule, wrong):
 
 @pytest.mark.parametrize("rule", [classes(4), labels(4), indices(4), rows(4)])
 @pytest.mark.parametrize("values", [[0, 1, 77], [[0, 3, 1], [57, 91, 2]], [0, -7, 2], [1, 9999]])
-def test_no_cause_means_no_hint(values, rule):
-    assert advice(values, rule) == ""
+def test_without_a_cause_there_is_still_a_next_step(values, rule):
+    assert causes(values, rule) in ([], ["outside_the_grid"])
+    assert "Follow" in advice(values, rule) or "If they are computed" in advice(values, rule)
+    assert ("pg.scan" in advice(values, rule)) == (rule.role in ("class", "label"))
+
+
+def test_one_mask_of_a_batch_is_not_taken_for_the_whole_set():
+    masks = torch.randint(19, (8, 64, 64))
+    masks[3, 30, 26:32] = 26
+    assert causes(masks, classes(19)) == ["few_bad_labels"]
+    assert "6 of 32,768, all in sample 3" in advice(masks, classes(19))
+    masks[3, :32] = 19
+    assert "every bad value is in sample 3 of the 8" in advice(masks, classes(19))
+
+
+def test_token_labels_are_not_looked_for_in_files():
+    text = advice([17, 128256, 90000], classes(128256))
+    assert "set it to -100" in text and "never occurs" not in text and "pg.scan" not in text
+
+
+def test_minus_one_may_be_a_subtraction_too_many():
+    assert "undo that" in advice([-1, 0, 1, 2], classes(4))
+    assert "undo that" not in advice([-1, 0, 1, 3], classes(4))
 
 
 def test_the_scan_hint_repeats_the_settings_in_use():

@@ -92,9 +92,9 @@ def smoothed_mask():
     _segment(3, smooth[:, 0].round().long(), ignore_index=255)
 
 
-@case("cross_entropy", "target", ["2 of 5", "0 never occurs", "subtract 1"], first=(1,))
+@case("cross_entropy", "target", ["8 of 20", "0 never occurs", "subtract 1"], first=(1,))
 def labels_from_one():
-    _segment(4, tensor([1, 4, 2, 3, 4]))
+    _segment(4, tensor([1, 4, 2, 3, 4] * 4))
 
 
 @case("nll_loss", "target", ["3 of 4", "ignore_index=-1"], first=(0,))

@@ -10,7 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule
-from pyguard_kernels.diagnosis.hints import casts, floats, labels, markers, masks, nonfinite, rows
+from pyguard_kernels.diagnosis.hints import (
+    advice,
+    casts,
+    floats,
+    labels,
+    markers,
+    masks,
+    nonfinite,
+    positions,
+    rows,
+)
 from pyguard_kernels.diagnosis.hints.ids import Ids
 
 _Tiers: TypeAlias = Sequence[Mapping[str, Callable[..., str | None]]]
@@ -28,28 +38,44 @@ _LABELS: _Tiers = (
         "single_output": labels.single_output,
         "plus_minus_one": labels.plus_minus_one,
     },
-    {"wrapped_ignore_value": markers.wrapped_ignore_value, "shifted_void": markers.shifted_void},
+    {"positions_in_the_whole_batch": positions.positions_in_the_whole_batch},
+    {"position_ids": positions.position_ids, "ran_off_the_end": positions.ran_off_the_end},
+    {"token_without_output": labels.token_without_output},
+    {"coco_category_ids": labels.coco_category_ids},
+    {"few_bad_labels": labels.few_bad_labels},
+    {
+        "wrapped_ignore_value": markers.wrapped_ignore_value,
+        "wrapped_to_negative": markers.wrapped_to_negative,
+        "shifted_void": markers.shifted_void,
+    },
     {
         "palette_read_as_grey": masks.palette_read_as_grey,
         "palette_read_as_colour": masks.palette_read_as_colour,
         "spread_grey_levels": masks.spread_grey_levels,
+        "an_image": masks.an_image,
     },
     {
         "cityscapes_label_ids": masks.cityscapes_label_ids,
         "instance_ids": masks.instance_ids,
         "blended_with_void": masks.blended_with_void,
-        "positions_in_the_whole_batch": labels.positions_in_the_whole_batch,
         "counts_from_one": labels.counts_from_one,
-        "one_value_too_many": labels.one_value_too_many,
         "head_too_small": labels.head_too_small,
     },
-    {"more_classes_than_outputs": labels.more_classes_than_outputs},
+    {"absent_class": labels.absent_class},
+    {"one_value_too_many": labels.one_value_too_many},
+    {
+        "another_scale": positions.another_scale,
+        "more_classes_than_outputs": labels.more_classes_than_outputs,
+        "outside_the_grid": positions.outside_the_grid,
+    },
 )
 _ROWS: _Tiers = (
     _GARBAGE,
-    {"position_ids": rows.position_ids},
+    {"position_ids": positions.position_ids, "wrapped_to_negative": markers.wrapped_to_negative},
+    {"segment_ids": rows.segment_ids},
     {
         "id_equals_table_size": rows.id_equals_table_size,
+        "another_scale": positions.another_scale,
         "table_smaller_than_vocabulary": rows.table_smaller_than_vocabulary,
     },
 )
@@ -105,17 +131,38 @@ _LOGITS: _Tiers = (
 )
 
 # With these, 255 is a grey level or an accident, and ignoring it would be no fix.
-_EXPLAIN_255 = {"spread_grey_levels", "uninitialised_memory"}
-_NOT_IN_THE_FILES = {"cast_from_nan", "uninitialised_memory", "positions_in_the_whole_batch"}
+_EXPLAIN_255 = {"spread_grey_levels", "uninitialised_memory", "an_image"}
+_NOT_IN_THE_FILES = {
+    "cast_from_nan",
+    "uninitialised_memory",
+    "positions_in_the_whole_batch",
+    "token_without_output",
+    "single_output",
+    "ctc_alphabet",
+}
+# These guess from one batch what a scan knows, since it has the count of every value.
+_GUESSES = {
+    "few_bad_labels",
+    "absent_class",
+    "another_scale",
+    "coco_category_ids",
+    "token_without_output",
+}
 
 
 def hints_for(rule: Rule, facts: Facts) -> list[str]:
+    """There is always one: without a cause, it is the next step."""
     causes = causes_of(rule, facts)
-    hints = list(causes.values())
-    from_a_data_set = rule.role in ("class", "label") and not causes.keys() & _NOT_IN_THE_FILES
-    if hints and from_a_data_set and _are_whole(rule, facts):
-        hints.append(labels.how_to_find_the_files(Ids.of(rule, facts)))
-    return hints
+    hints = list(causes.values()) or [advice.next_step(rule, facts)]
+    are_labels = rule.role in ("class", "label") and _are_whole(rule, facts) and rule.high >= 0
+    if not are_labels or causes.keys() & _NOT_IN_THE_FILES:
+        return hints
+    ids = Ids.of(rule, facts)
+    if ids.strays and "few_bad_labels" not in causes and (alone := advice.in_one_sample(ids)):
+        hints.insert(len(causes), alone)
+    # A tokenizer makes its ids on the way, so no file holds them.
+    is_stored = ids.is_mask or not ids.may_be_tokens
+    return hints + [advice.how_to_find_the_files(ids)] * is_stored
 
 
 def causes_of(rule: Rule, facts: Facts) -> dict[str, str]:
@@ -135,7 +182,10 @@ def _causes_of_ids(ids: Ids) -> dict[str, str]:
     if ids.size <= 0:
         return {}
     is_row = ids.rule.role == "row"
-    causes = _first_tier(_ROWS if is_row else _LABELS, ids)
+    tiers = _ROWS if is_row else _LABELS
+    if ids.is_whole_set:
+        tiers = [{name: tier[name] for name in tier if name not in _GUESSES} for tier in tiers]
+    causes = _first_tier(tiers, ids)
     smoothed_binary = "blended_with_void" in causes and ids.size <= 2
     if smoothed_binary or causes.keys() & _EXPLAIN_255:
         return causes

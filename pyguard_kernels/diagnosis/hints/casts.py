@@ -29,11 +29,20 @@ def nearly_whole(rule: Rule, facts: Facts) -> str | None:
     fractions = [v for v in (*facts.distinct, *facts.values) if math.isfinite(v) and v != round(v)]
     if not _has_fractions(rule, facts) or not any(abs(value) > 0.5 for value in fractions):
         return None
-    if any(abs(value - round(value)) > 1e-3 for value in fractions):
+    miss = max(abs(value - round(value)) for value in fractions)
+    if miss <= 1e-3:
+        return (
+            "these miss whole numbers by a hair, as scaled or resampled labels do. Round them "
+            "before the cast, which would turn 0.9999 into 0."
+        )
+    # Interpolation leaves many values around each class, and the class itself among them.
+    levels = {round(value) for value in fractions}
+    is_one_each = len(levels) == len(set(fractions)) and not levels & facts.seen
+    if not is_one_each or facts.fractional < 4 * len(levels) or miss > min(0.05 * len(levels), 0.3):
         return None
     return (
-        "these miss whole numbers by a hair, as scaled or resampled labels do. Round them before "
-        "the cast, which would turn 0.9999 into 0."
+        "there is one value near each whole number, as when labels are stored on a scale with few "
+        "steps. Round them before the cast, which would put those just below into the class before."
     )
 
 

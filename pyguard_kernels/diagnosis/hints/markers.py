@@ -57,6 +57,11 @@ def minus_one(ids: Ids) -> str | None:
             "an id of its own, such as the pad id."
         )
     hint = f'-1 usually means "ignore" or padding. {_how_to_skip(ids, -1)}'
+    if ids.are_classes and ids.size > 2 and ids.facts.highest == ids.size - 2:
+        hint += (
+            f" But class {ids.size - 1} does not occur: if 1 was subtracted from labels that "
+            "already count from 0, undo that instead."
+        )
     if ids.rule.role == "index" and ids.size:
         hint += f" If the last entry was meant, write {ids.size - 1}: negatives do not wrap here."
     return hint
@@ -66,6 +71,20 @@ def wrapped_ignore_value(ids: Ids) -> str | None:
     if ids.rule.ignore_index != TORCH_IGNORE or ids.strays != (156,) or ids.size > 150:
         return None
     return "156 is -100 stored in a uint8. Cast the labels to int64 before writing -100 into them."
+
+
+def wrapped_to_negative(ids: Ids) -> str | None:
+    if not ids.strays or ids.strays[-1] >= 0 or ids.rule.low < 0:
+        return None
+    for bits in 8, 16:
+        half = 2 ** (bits - 1)
+        fits = ids.strays[0] >= -half and ids.strays[-1] + 2 * half < ids.size <= 2 * half
+        if fits and (ids.facts.highest or 0) < half:
+            return (
+                f"ids from {half} up turn negative in an int{bits}, and {ids.strays[0]} would be "
+                f"{ids.strays[0] + 2 * half}. If they were stored or cast so, use a wider dtype."
+            )
+    return None
 
 
 def shifted_void(ids: Ids) -> str | None:

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 
+from pyguard_kernels.diagnosis.hints.advice import grow_to
 from pyguard_kernels.diagnosis.hints.ids import VOID, Ids
 from pyguard_kernels.diagnosis.numbers import show_some
 
@@ -32,7 +33,7 @@ def perhaps_binary_0_255(ids: Ids) -> str | None:
 
 
 def cityscapes_label_ids(ids: Ids) -> str | None:
-    if ids.size not in (19, 20) or not ids.strays or ids.strays[0] < 0:
+    if ids.size not in (19, 20) or len(ids.strays) < 2 or ids.strays[0] < 0:
         return None
     top = ids.strays[-1]
     if not 21 <= top <= _LAST_CITYSCAPES_ID:
@@ -44,9 +45,24 @@ def cityscapes_label_ids(ids: Ids) -> str | None:
     in_range = sorted(value for value in ids.present if 0 <= value < ids.size)
     wrong = f"The in-range values ({show_some(in_range)})" if in_range else "In-range values"
     return (
-        "these look like Cityscapes labelIds (0..33), not trainIds (0..18): load "
+        "these look like Cityscapes labelIds (0..33), not trainIds (0..18). If so, load "
         f"*_labelTrainIds.png, or remap them. {wrong} are wrong too, so clamping or ignoring is "
-        "no fix."
+        f"no fix. If it is another set, {grow_to(ids, top + 1, 'at least ')}."
+    )
+
+
+def an_image(ids: Ids) -> str | None:
+    levels, facts = len(ids.facts.seen), ids.facts
+    if not ids.strays or not ids.is_spatial or levels < 128 or ids.size > 128:
+        return None
+    # No numbering has many negative ids. Without them it takes more to rule out a small head.
+    is_signed = facts.more_distinct and ids.strays[0] < -16 and ids.share > 0.25
+    if not is_signed and not (ids.is_mask and levels >= 200 and ids.share > 0.9):
+        return None
+    return (
+        f"the values fill {ids.lowest}..{ids.strays[-1]} as the intensities of an image do, and "
+        "labels do not: check that the image and the mask are not swapped, and which folder or "
+        "key is read."
     )
 
 
@@ -105,7 +121,7 @@ def blended_with_void(ids: Ids) -> str | None:
     if not ignores_void and not (VOID in ids.present and ids.is_spatial):
         return None
     blends = [value for value in ids.strays if value != VOID]
-    if not blends or blends[0] < 0 or blends[-1] > VOID:
+    if len(blends) < 2 - (ids.size <= 2) or blends[0] < 0 or blends[-1] > VOID:
         return None
     # Blends lie symmetrically on the way from a class to 255, where surplus classes stay low.
     # With many classes the low blends are in range, and only the high ones can tell.

@@ -3,6 +3,7 @@
 from pyguard_kernels.diagnosis.evidence import Facts, Rule
 
 _FLOAT16 = "float16 ends at 65504, so try bfloat16"
+_WATCH = "Find the op that produced it: `with pg.watch(model):` names its line."
 
 
 def softmax_of_inf(rule: Rule, facts: Facts) -> str | None:
@@ -12,9 +13,13 @@ def softmax_of_inf(rule: Rule, facts: Facts) -> str | None:
     if facts.nan % facts.shape[-1] or first[-1] != 0:
         return None
     row = f"all of row {first[0]}" if len(first) == 2 else "the whole row"
+    sources = [
+        "a division by zero, such as a temperature of 0",
+        f"an overflow, if the model runs in fp16 ({_FLOAT16})",
+    ][:: -1 if facts.dtype == "float16" else 1]
     return (
         f"{row} is NaN, so the NaN arose earlier: softmax gives that when the logits hold Inf or "
-        f"NaN, or are all -Inf. Look for Inf in the logits; if the model runs in fp16, {_FLOAT16}."
+        f"NaN, or are all masked to -Inf. Inf comes from {', or from '.join(sources)}. {_WATCH}"
     )
 
 
@@ -23,7 +28,7 @@ def nan_from_upstream(rule: Rule, facts: Facts) -> str | None:
         return None
     return (
         "the NaN was made earlier, by something like 0/0, Inf - Inf, or the log or root of a "
-        "negative number. Find the op that produced it: `with pg.watch(model):` names the module."
+        f"negative number, or it came with the data. {_WATCH}"
     )
 
 

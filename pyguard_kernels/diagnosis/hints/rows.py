@@ -1,90 +1,80 @@
 """Ids that an embedding table has no row for."""
 
-from collections import defaultdict
-
-from pyguard_kernels.diagnosis.evidence import Position
+from pyguard_kernels.diagnosis.hints.advice import if_computed
 from pyguard_kernels.diagnosis.hints.ids import Ids
 
 _RESIZE = "to len(tokenizer) rows (in transformers, resize_token_embeddings)"
+_UNSEEN = "a category that was unseen when the table was sized"
 
 
-def position_ids(ids: Ids) -> str | None:
-    if not ids.strays or ids.strays[0] < 0:
+def segment_ids(ids: Ids) -> str | None:
+    if ids.size > 2 or not ids.is_spatial or not ids.strays or not ids.present <= {0, 1, 2, 3}:
         return None
-    starts = (_start_of_count(ids, dim) for dim in reversed(range(len(ids.facts.shape))))
-    start = next((start for start in starts if start is not None), None)
-    if start is None:
-        return None
-    truncate = f"truncate the sequence to {ids.size - start} or " if start < ids.size else ""
     return (
-        f"the ids count up from {start}, so these are positions, not tokens: {truncate}enlarge "
-        f"the table to {ids.strays[-1] + 1} rows."
+        f"the table has {ids.size} row{'s' * (ids.size > 1)}. If these are token_type_ids, the "
+        "model knows fewer segments than the tokenizer marks: use the model's own tokenizer, or "
+        f"leave them out. Otherwise give the table {ids.strays[-1] + 1} rows."
     )
 
 
 def id_equals_table_size(ids: Ids) -> str | None:
-    if ids.strays != (ids.size,) or ids.size == 0:
+    if not ids.is_one_past:
         return None
-    fact = f"the id {ids.size} equals the table size; the last valid id is {ids.size - 1}."
+    size = ids.size
+    fact = f"the id {size} equals the table size; the last valid id is {size - 1}."
     if _is_one_step(ids):
         return (
-            f"{fact} If it is a position, the sequence has outgrown the table; if a token, resize "
-            f"the table to {ids.size + 1} rows."
+            f"{fact} If it is a position, the sequence has outgrown the table; if a token or a "
+            f"category, resize the table to {size + 1} rows."
         )
-    if _pads_a_row(ids):
+    if ids.pads_a_row and ids.is_spatial:
         return (
             f"{fact} It fills a row's end, as an added pad token does: resize the table {_RESIZE}."
         )
-    shift = " If the ids count from 1, subtract 1." if ids.lowest == 1 else ""
-    return (
-        f"{fact} An added token or padding id needs a row too: make it {ids.size + 1} rows.{shift}"
+    if ids.lacks_zero:
+        return (
+            f"{fact} 0 never occurs in {ids.counted:,} ids. If they count from 1, subtract 1; if 0 "
+            f"is kept for padding, make it {size + 1} rows."
+        )
+    readings = ["an added token or padding id", _UNSEEN][:: 1 if ids.may_be_tokens else -1]
+    hint = (
+        f"{fact} It may be {', or '.join(readings)}. Each needs a row, as does the highest id of a "
+        f"table sized by max(ids): make it {size + 1} rows."
     )
+    if ids.lowest > 0:
+        hint += " If the ids count from 1, subtract 1 instead."
+    return hint if ids.may_be_tokens else f"{hint} {if_computed(ids)}"
 
 
 def table_smaller_than_vocabulary(ids: Ids) -> str | None:
-    if not ids.strays or ids.strays == (ids.size,) or ids.strays[0] < 0 or _is_one_step(ids):
+    if not ids.strays or ids.is_one_past or ids.strays[0] < 0:
         return None
     top = ids.strays[-1]
-    if top - ids.size <= max(1, ids.size // 100):
+    if _is_one_step(ids):
+        if top > 2 * ids.size:
+            return None
+        return (
+            f"the id {top} is past the table. If it is a position, the sequence has outgrown the "
+            f"table; if a token or a category, the table needs at least {top + 1} rows."
+        )
+    if ids.is_just_past and ids.may_be_tokens:
         return (
             f"the ids reach {top}, just past the table, as tokens added to a tokenizer do: resize "
-            f"the table {_RESIZE}."
+            f"the table {_RESIZE}. If they are no tokens, each is {_UNSEEN}."
         )
-    if not ids.run_past_the_end:
+    if not ids.run_past_the_end and top > 4 * ids.size:
         return None
+    readings = [
+        "If they are tokens, check that the tokenizer belongs to this model.",
+        "If they are raw ids with gaps, renumber them from 0: a table sized by the number of "
+        "distinct ids is too short for them.",
+    ][:: 1 if ids.may_be_tokens and ids.is_spatial else -1]
     return (
-        f"the ids carry on past the table, up to {top}. Check that the tokenizer belongs to this "
-        f"model; or renumber raw ids from 0, or give the table at least {top + 1} rows."
+        f"the ids carry on past the table, up to {top}. {' '.join(readings)} Otherwise give the "
+        f"table at least {top + 1} rows, or one row for every category that it has not seen."
     )
 
 
 def _is_one_step(ids: Ids) -> bool:
     """One id for each sequence, all the same: decoding, where a position looks like a token."""
     return ids.facts.shape[-1:] in ((), (1,)) and len(ids.present) == 1
-
-
-def _pads_a_row(ids: Ids) -> bool:
-    facts = ids.facts
-    if not facts.shape or facts.shape[-1] == 1 or facts.last_position is None:
-        return False
-    on_the_left = [position[-1] for position in facts.positions[:2]] == [0, 1]
-    return on_the_left or facts.last_position[-1] == facts.shape[-1] - 1
-
-
-def _start_of_count(ids: Ids, dim: int) -> int | None:
-    """The first id, if the ids rise by one along `dim`."""
-    facts, lowest, top = ids.facts, ids.lowest, ids.strays[-1]
-    if not 0 < top - lowest <= facts.shape[dim] or facts.shape[dim] == 1:
-        return None
-    if not ids.present.issuperset(range(lowest, min(top, 256))):
-        return None
-    starts: dict[Position, list[int]] = defaultdict(list)
-    for position, value in zip(facts.positions, facts.values, strict=True):
-        starts[position[:dim] + position[dim + 1 :]].append(int(value) - position[dim])
-    if not starts or any(len(set(line)) > 1 for line in starts.values()):
-        return None
-    start = max(line[0] for line in starts.values())
-    if start in (lowest, lowest + 1):  # RoBERTa keeps the id below the first for padding
-        return start
-    padded_on_the_left = start < lowest and any(len(line) > 2 for line in starts.values())
-    return lowest if padded_on_the_left else None
