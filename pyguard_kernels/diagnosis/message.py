@@ -18,13 +18,16 @@ from pyguard_kernels.diagnosis.evidence import (
 )
 from pyguard_kernels.diagnosis.hints import hints_for
 from pyguard_kernels.diagnosis.numbers import show, show_all, show_bounds, show_element
-from pyguard_kernels.diagnosis.report import Kind, Report
+from pyguard_kernels.diagnosis.report import Kind, Report, Sample
 
 Row = tuple[str, str]  # a label and its text, which may have several lines
 
 _WIDTH = 100
 _CODE = re.compile(r"\w\([^()]*\)|\([^()]*\)\.\w|`[^`]*`")  # f(a, b), (a > b).c or `a b`
 _OFFENDERS_SHOWN = 3
+_SAMPLES_SHOWN = 4
+_FILES_SHOWN = 3
+_LABEL = re.compile(r"^  [^\s-][^:\n]{0,11}: +", re.MULTILINE)
 _NOUNS = {"class": "a class", "label": "a class", "row": "a row", "index": "an index"}
 
 
@@ -39,6 +42,29 @@ def compose(report: Report, headline: str, rows: Sequence[Row], where: Where) ->
     for hint in report.hints:
         lines += wrap(f"help: {hint}", 2)
     return replace(report, rank=where.rank, message="\n".join(lines))
+
+
+def with_samples(report: Report, samples: list[Sample]) -> Report:
+    """Adds them to the report, and their row to its message."""
+    if not samples:
+        return report
+    lines = [sample.name + _show_files(sample.files) for sample in samples[:_SAMPLES_SHOWN]]
+    if rest := len(samples) - len(lines):
+        lines.append(f"and {rest:,} more")
+    if not samples[0].is_certain:
+        lines.insert(
+            0, "not certain; the candidates are" if samples[1:] else "not certain; perhaps"
+        )
+    rows, help_mark, hints = report.message.partition("\n  help: ")
+    first = _LABEL.search(rows)
+    label = "  sample: ".ljust(len(first[0]) if first else 0)
+    row = label + ("\n" + " " * len(label)).join(lines)
+    return replace(report, samples=samples, message=f"{rows}\n{row}{help_mark}{hints}")
+
+
+def _show_files(files: list[str]) -> str:
+    shown = [path if path.isprintable() else repr(path) for path in files[:_FILES_SHOWN]]
+    return f" ({', '.join(shown + ['...'] * (len(files) > len(shown)))})" if files else ""
 
 
 def wrap(text: str, indent: int) -> list[str]:

@@ -1,11 +1,21 @@
 """What a failure gives."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pyguard_kernels.diagnosis.evidence import Number, Position
 
 Kind: TypeAlias = Literal["index", "finite", "range", "dtype", "shape", "edited"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One of a data set's samples that held the offending values."""
+
+    index: Any  # under any Subset and ConcatDataset; for a stream, its place in it
+    files: list[str]  # that loading it opens
+    name: str  # "dataset.dataset[137]", counted from the loader's data set
+    is_certain: bool  # otherwise it is a candidate, and may be innocent
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,10 @@ class Report:
     hints: list[str] = field(default_factory=list)  # likeliest first
     rank: int | None = None  # None outside a distributed job
     message: str = field(default="", compare=False, repr=False)
+    samples: list[Sample] = field(default_factory=list)  # empty when unknown
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"samples": [], **state})  # a report that was pickled without them
 
     def __str__(self) -> str:
         return self.message

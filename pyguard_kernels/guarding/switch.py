@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pyguard_kernels.guarding import overrides, state
 from pyguard_kernels.guarding.compiled import checking_graphs
 from pyguard_kernels.guarding.errors import require_live_context
+from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.guarding.state import Options
 from pyguard_kernels.runtime import deferral, pending, site
 
@@ -41,6 +42,7 @@ def guard(
     require_live_context()
     with ExitStack() as stack:
         stack.enter_context(_in_force(Options(fuse, keep_compiled)))
+        stack.enter_context(naming_samples())
         if not keep_compiled:
             stack.enter_context(checking_graphs())
         if deferred:

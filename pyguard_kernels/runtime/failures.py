@@ -51,11 +51,17 @@ def read(
     fields: tuple[Any, ...] = rules[facts.subject]
     rule, where = Rule(*fields), locate(site)
     if isinstance(fields, Explained):
-        return fields.explain(rule, facts, where)
+        report = fields.explain(rule, facts, where)
+        return report and annotate(report, rule, facts)
     if facts.verdict == EMPTY_MEAN or rule.role == "mean":
         warn(explain_empty_mean(rule, facts, where), where)
         return None
-    return explain(rule, facts, where, notes)
+    return annotate(explain(rule, facts, where, notes), rule, facts)
+
+
+def annotate(report: Report, rule: Rule, facts: Facts) -> Report:
+    """Guard and watch replace this with a function that names the samples."""
+    return report
 
 
 def as_error(reports: Sequence[Report], unlisted: int = 0) -> GuardError:

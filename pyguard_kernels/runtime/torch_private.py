@@ -17,6 +17,7 @@ from torch import _compile
 from torch.autograd import forward_ad, graph
 from torch.fx import GraphModule, Node
 from torch.nn import Module
+from torch.utils.data import dataloader
 
 # What can come between a call and its kernel. csrc/python/tensors.cpp asks the same four.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -181,6 +182,47 @@ def nodes_by_line(graph: GraphModule) -> dict[int, Node]:
     nodes, first = list(graph.graph.nodes), graph.forward.__code__.co_firstlineno
     places = (graph._lineno_map or {}).items()
     return {first + line: nodes[place] for line, place in places if place is not None}
+
+
+# Data loaders.
+MAKE_ITERATOR = "_get_iterator"  # the method of DataLoader
+
+
+def being_fetched() -> tuple[Any, bool]:
+    """For a loader's `collate_fn` to call: what the sampler drew, and whether that is a batch."""
+    names = sys._getframe(2).f_locals
+    return names.get("possibly_batched_index"), getattr(names.get("self"), "auto_collation", False)
+
+
+def iterator_maker(
+    wrap: Callable[[Any], Any], unwrapper: Callable[[Any], Callable[[Any, bool], Any]]
+) -> Callable[[Any], Any]:
+    """A stand-in for `MAKE_ITERATOR`, which leaves the loader itself as it is.
+
+    Its iterators collate with `wrap(collate_fn)`, in their workers too. They yield what
+    `unwrapper(dataset)` makes of the result and of whether it is the first of a pass.
+    """
+
+    def wrapping(base: Any) -> Any:
+        def set_collate(self: Any, collate: Any) -> None:
+            self.wrapped, self.unwrap = wrap(collate), unwrapper(self._dataset)
+
+        def next_data(self: Any) -> Any:
+            return self.unwrap(base._next_data(self), self._num_yielded == 0)
+
+        collate = property(attrgetter("wrapped"), set_collate)
+        return type(base.__name__, (base,), {"_collate_fn": collate, "_next_data": next_data})
+
+    alone = wrapping(dataloader._SingleProcessDataLoaderIter)
+    with_workers = wrapping(dataloader._MultiProcessingDataLoaderIter)
+
+    def make(loader: Any) -> Any:
+        if not loader.num_workers:
+            return alone(loader)
+        loader.check_worker_number_rationality()
+        return with_workers(loader)
+
+    return make
 
 
 # Devices and scalers.

@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from pyguard_kernels.guarding.compiled import variants
 from pyguard_kernels.guarding.patching import replaced, shared
+from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.deferral import deferred
 from pyguard_kernels.watching.backward import watch_gradients
@@ -83,6 +84,7 @@ def _watching(opened: _Watch) -> Iterator[None]:
     if not opened.keep_compiled:
         variants.require_uncompiled("watch")
     with ExitStack() as stack:
+        stack.enter_context(naming_samples())
         stack.enter_context(_seeing_calls())
         stack.enter_context(noting_scalers())
         _watches.append(opened)

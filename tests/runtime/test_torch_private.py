@@ -15,6 +15,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from pyguard_kernels.runtime import torch_private as private
@@ -22,7 +23,7 @@ from tests.helpers import ROOT
 
 MODULE = Path(private.__file__)
 SOURCES = sorted(MODULE.parent.parent.rglob("*.py"))
-PYTHONS_OWN = {"_getframe", "_replace", "_asdict", "_fields", "_make", "_native"}
+PYTHONS_OWN = {"_getframe", "_exit", "_replace", "_asdict", "_fields", "_make", "_native"}
 # These take an attribute's name as a string.
 BY_NAME = {"getattr", "setattr", "hasattr", "delattr", "replaced", "attrgetter", "methodcaller"}
 
@@ -417,6 +418,30 @@ def test_above_autograd():
         assert not seen
         make_fx(lambda t: t.tan())(x)
     assert seen == [True]
+
+
+def test_make_iterator(monkeypatch):
+    monkeypatch.setattr(DataLoader, private.MAKE_ITERATOR, lambda loader: iter("ab"))
+    assert list(DataLoader([1])) == ["a", "b"]
+
+
+def test_being_fetched():
+    def collate(samples):
+        return private.being_fetched()
+
+    options = {"sampler": [2, 0], "collate_fn": collate}
+    assert list(DataLoader("abc", 2, **options)) == [([2, 0], True)]
+    assert list(DataLoader("abc", None, **options)) == [(2, False), (0, False)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_iterator_maker(workers):
+    make = private.iterator_maker(
+        lambda collate: lambda samples: collate(samples) + "!",
+        lambda dataset: lambda batch, is_first: (dataset, batch, is_first),
+    )
+    loader = DataLoader("abc", 2, collate_fn="".join, num_workers=workers)
+    assert list(make(loader)) == [("abc", "ab!", True), ("abc", "c!", False)]
 
 
 def test_has_cuda_context():
