@@ -116,7 +116,8 @@ def _look_for_lost_classes(
     if ignored and ignore_index == _VOID:
         if ignored.count < ignored.numel and (classes == 2 or is_sure):
             _warn_once(history, partial(mistakes.foreground_ignored, op, classes, ignored))
-    elif is_sure and not ignored and not history.warned:
+    # Most patches of a volume hold nothing but background.
+    elif is_sure and not ignored and not history.warned and labels.dim() == 3:
         _warn_once(history, partial(mistakes.masks_all_zero, op, classes, FIRST_CALLS))
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from pyguard_kernels.guarding import overrides, state
 from pyguard_kernels.guarding.compiled import checking_graphs
+from pyguard_kernels.guarding.distributions import explaining_distributions
 from pyguard_kernels.guarding.errors import require_live_context
 from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.guarding.state import Options
@@ -43,6 +44,7 @@ def guard(
     with ExitStack() as stack:
         stack.enter_context(_in_force(Options(fuse, keep_compiled)))
         stack.enter_context(naming_samples())
+        stack.enter_context(explaining_distributions())
         if not keep_compiled:
             stack.enter_context(checking_graphs())
         if deferred:

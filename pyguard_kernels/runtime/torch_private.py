@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _compile
@@ -233,3 +233,28 @@ def has_cuda_context(device: int) -> bool:
 def is_mid_step(scaler: torch.amp.GradScaler) -> bool:
     """Whether an enabled scaler has unscaled or stepped since its last `update`."""
     return bool(scaler._per_optimizer_states)
+
+
+# Distributions.
+class Refusal(NamedTuple):
+    distribution: Any
+    name: str
+    constraint: Any
+    checked: torch.Tensor
+    given: torch.Tensor  # `checked`, or what the constructor normalised to get that
+
+
+def refusal_in(frame: FrameType) -> Refusal | None:
+    """What a frame of `Distribution` that is about to raise has refused, if it is a value."""
+    known = frame.f_locals
+    if "valid" not in known or not isinstance(checked := known.get("value"), torch.Tensor):
+        return None
+    if "support" in known:
+        support = known["support"]
+        if not support.event_dim:
+            checked = checked.expand_as(known["valid"])
+        return Refusal(known["self"], "value", support, checked, checked)
+    given, caller = checked, frame.f_back
+    if caller and caller.f_code is torch.distributions.Categorical.__init__.__code__:
+        given = caller.f_locals[known["param"]]
+    return Refusal(known["self"], known["param"], known["constraint"], checked, given)

@@ -83,6 +83,9 @@ SOUND = {
     ),
     "NaN logits": lambda: F.cross_entropy(torch.full((2, 4), torch.nan), tensor([-100, 1])),
     "void beside both classes": lambda: _segment(2, [[0, 255], [1, 255]], ignore_index=255),
+    "patches of background": lambda: F.cross_entropy(
+        torch.randn(1, 4, 2, 2, 2), torch.zeros(1, 2, 2, 2).long()
+    ),
     "sorted classes": lambda: F.cross_entropy(torch.randn(3, 4), tensor([0, 0, 0])),
     "mask in uint8": lambda: _ids_in_bytes([1, 0, 1]),
     "0/255 mask in uint8": lambda: _ids_in_bytes([255, 0, 255]),

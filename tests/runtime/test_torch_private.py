@@ -460,3 +460,32 @@ def test_is_mid_step():
     assert private.is_mid_step(scaler)
     scaler.update()
     assert not private.is_mid_step(scaler)
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    seen = []
+
+    def error(message):
+        seen.append(private.refusal_in(sys._getframe(1)))
+        return ValueError(message)
+
+    monkeypatch.setattr(torch.distributions.distribution, "ValueError", error, raising=False)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    return seen
+
+
+def test_refusal(refusals):
+    logits = torch.full((2,), -torch.inf)
+    with pytest.raises(ValueError):
+        torch.distributions.Categorical(logits=logits)
+    (refusal,) = refusals
+    assert refusal.name == "logits" and refusal.given is logits and refusal.checked.isnan().all()
+
+
+def test_refusal_in(refusals):
+    for value in torch.tensor([-1.0, 1]), torch.ones(3):
+        with pytest.raises(ValueError):
+            torch.distributions.Exponential(torch.ones(2)).log_prob(value)
+    assert refusals[0].constraint is torch.distributions.constraints.nonnegative
+    assert refusals[0].checked[0] == -1 and refusals[1] is None
