@@ -102,8 +102,45 @@ def memory(folder: Path) -> None:
         print(f"  {count:>6,} files  {after:6.1f} MB, of which the scan adds {after - before:.1f}")
 
 
+def costly_files(folder: Path) -> dict[str, int]:
+    """Writes them, and gives each one's name and decoded size in bytes."""
+    rng = np.random.default_rng(0)
+    scene = np.array(street_scene(0, 4096, 4096))
+    scene[5, 5] = 33
+    arrays = {
+        "one_bad_pixel.png": scene,
+        "all_bad.png": np.full_like(scene, 77),
+        "equal_channels.png": np.dstack([scene] * 3),
+        "16_bit_noise.png": rng.integers(0, 2**16, (2048, 4096), np.uint16),
+        "distinct.npy": np.arange(2**22, dtype=np.int32).reshape(2048, -1),
+        "fractions.npy": rng.random((2048, 2048), np.float32),
+    }
+    for name, array in arrays.items():
+        if name.endswith(".npy"):
+            np.save(folder / name, array)
+        else:
+            Image.fromarray(array).save(folder / name, compress_level=1)
+    return {name: array.nbytes for name, array in arrays.items()}
+
+
+def cost_of_scan(path: Path) -> tuple[float, float]:
+    pg.scan([np.array([[0, CLASSES]] * 2)], CLASSES)  # imports what a bad mask needs
+    before, start = peak_megabytes(), time.perf_counter()
+    result = pg.scan(path, CLASSES, ignore_index=VOID, workers=1)
+    assert len(result.bad) == 1
+    return time.perf_counter() - start, peak_megabytes() - before
+
+
+def limits(folder: Path) -> None:
+    print("one bad file in a fresh process (target: at most 3 times the decoded mask)")
+    for name, size in costly_files(folder).items():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, added = pool.apply(cost_of_scan, (folder / name,))
+        print(f"  {name:<19} {seconds:5.2f} s  {added:5.1f} MB  {added * 2**20 / size:4.2f}x")
+
+
 def main() -> None:
-    for part in (speed, memory):
+    for part in (speed, memory, limits):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
 

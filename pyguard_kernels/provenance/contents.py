@@ -78,7 +78,7 @@ def counted(array: Array, is_finite: bool = False) -> Counted:
 
 def _of_rows(rows: Array) -> Field:
     is_finite = not _nonfinite(rows)
-    if is_finite and _is_image(rows):
+    if is_finite and _is_image(rows[0]):
         return [Counted(rows[0].size)] * len(rows)
     return [counted(row, is_finite) for row in rows]
 

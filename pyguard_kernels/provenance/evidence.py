@@ -45,10 +45,12 @@ def _is_unexplained(batch: Batch, arrivals: int) -> bool:
 
 
 def _of_values(rule: Rule, facts: Facts, batch: Batch) -> Iterator[Fit]:
-    if not all(float(value).is_integer() for value in facts.distinct):
+    if not all(float(value).is_integer() for value in (*facts.distinct, *facts.values)):
         return
+    first, row = int(facts.values[0]), _row_of(facts.positions[0], facts, len(batch.indices))
     for field in batch.fields.values():
-        shifts = [shift for shift in _SHIFTS if _holds(field, int(min(facts.distinct)) - shift)]
+        in_row = [] if row is None else field[row : row + 1]
+        shifts = [shift for shift in _SHIFTS if _holds(in_row if shift else field, first - shift)]
         samples = _counted(field) if shifts else []
         for shift in shifts:
             if fit := _fit(rule, facts, batch, samples, shift):

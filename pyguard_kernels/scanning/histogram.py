@@ -94,7 +94,8 @@ def count_values(labels: Array | Image.Image, settings: Settings) -> Histogram:
     if isinstance(labels, Image.Image):
         counts = np.array(labels.histogram())
     elif labels.dtype == np.uint8:
-        counts = sum(map(_count_bytes, chunks(labels, "K")), np.zeros(256, np.int64))
+        parts = chunks(labels, "K", least=1 << 20)  # counting bytes takes no room
+        counts = sum(map(_count_bytes, parts), np.zeros(256, np.int64))
     else:
         return total_of(_listing(*_count_runs(chunk), settings) for chunk in chunks(labels, "K"))
     values = np.flatnonzero(counts)

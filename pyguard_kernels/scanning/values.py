@@ -44,9 +44,9 @@ def is_among(labels: Array, values: Collection[Number]) -> Array:
     return found
 
 
-def chunks(labels: Array, order: Any = "C") -> Iterator[Array]:
+def chunks(labels: Array, order: Any = "C", least: int = 0) -> Iterator[Array]:
     """Flat parts of any layout, each valid until the next. Order "K" is that of the memory."""
-    size = max(_LEAST_CHUNK, labels.nbytes // _CHUNKS)
+    size = max(_LEAST_CHUNK, least, labels.nbytes // _CHUNKS)
     is_flat = labels.flags.c_contiguous or (order == "K" and labels.flags.f_contiguous)
     if is_flat:
         flat = labels.ravel(order)

@@ -39,6 +39,13 @@ def test_labels_in_any_arrangement(prepare, collate):
     assert named(first_report(loader, lambda batch: loss_of(prepare(batch[1])))) == [13]
 
 
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32])
+def test_masks_that_are_cast_after_the_loader(dtype, size):
+    loader = read_ahead(DataLoader(masks().astype(dtype), size))
+    assert named(first_report(loader, lambda batch: loss_of(batch.long()))) == [13]
+
+
 def test_the_same_number_in_another_field_is_no_evidence():
     samples = [
         {"id": n + 30, "grey": torch.arange(256), "age": 33.0, "y": mask}

@@ -76,6 +76,12 @@ def test_a_few_bad_labels_are_no_reason_to_move_the_others(samples):
     assert causes(result) == ["few_bad_labels"] and "try:" not in str(result)
 
 
+@pytest.mark.parametrize("value", [20, 21, 23, 26, 33, 34, 100])
+def test_six_stray_pixels_are_no_other_numbering(value):
+    result = pg.scan([*[MASK] * 7, with_pixel(MASK, np.s_[30, 26:32], value)], 19)
+    assert causes(result) == ["few_bad_labels"]
+
+
 def test_a_last_class_as_common_as_the_others_is_not_called_a_few():
     result = pg.scan([(0.5, label) for label in range(1, 201)] * 3, 200)
     assert causes(result) == ["counts_from_one", "head_too_small"]

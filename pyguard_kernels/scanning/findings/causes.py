@@ -37,7 +37,14 @@ def likely_causes(kind: Kind, settings: Settings) -> list[Finding]:
         findings.append(_nan(kind, settings))
     markers = {cause: value for cause in causes if (value := _marker_of(cause, kind, settings))}
     is_open = all(cause in _ABOUT_THE_NUMBERING or cause in markers for cause in causes)
-    if is_open and (own := readings.of(kind, settings, tuple(markers.values()))):
+    own = readings.of(kind, settings, tuple(markers.values()))
+    # A handful of one value is no evidence of another data set's ids.
+    is_open |= (
+        "cityscapes_label_ids" in causes
+        and len(set(facts.distinct).difference(markers.values())) == 1
+        and [finding.cause for finding in own] == [readings.FEW]
+    )
+    if is_open and own:
         findings += own
         causes = {cause: causes[cause] for cause in markers}
     return findings + [_mended(cause, text, kind, settings) for cause, text in causes.items()]

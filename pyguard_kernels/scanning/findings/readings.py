@@ -14,6 +14,7 @@ from pyguard_kernels.scanning.findings.finding import Finding, discarding, perce
 from pyguard_kernels.scanning.kinds import Kind
 from pyguard_kernels.scanning.settings import Settings
 
+FEW = "few_bad_labels"
 _MOST_MOVES = 100  # in a --map that is still fit to be printed
 
 
@@ -72,7 +73,7 @@ def _few(strays: Mapping[int, int], holders: int, kind: Kind, size: int) -> Find
     )
     if list(strays) == [size]:
         text += f" Only if {size} is a true but rare class does the model need {size + 1} outputs."
-    return Finding("help", "few_bad_labels", text)
+    return Finding("help", FEW, text)
 
 
 def _readings(

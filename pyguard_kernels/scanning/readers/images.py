@@ -117,7 +117,7 @@ def _load_every_row(path: str, image: Image.Image) -> None:
 
 
 def _marks_left(image: Image.Image, mark: int) -> set[tuple[int, int]]:
-    canvas = Image.new(image.mode, image.size)
+    canvas = Image.new(image.mode, image.size, None)
     right, bottom = image.width - 1, image.height - 1
     corner = {(right, bottom), (max(right - 1, 0), bottom), (right, max(bottom - 1, 0))}
     for point in corner:  # an interlaced file ends on its last odd row or column
