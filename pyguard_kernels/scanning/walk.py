@@ -79,7 +79,8 @@ class Walk:
 def _without_reader(path: str) -> str:
     name = path.lower()
     for suffix, headers in _HEADER_OF.items():
-        if name.endswith(suffix) and any(os.path.exists(path[: -len(suffix)] + h) for h in headers):
+        beside = (path[: -len(suffix)] + each for h in headers for each in (h, h.upper()))
+        if name.endswith(suffix) and any(map(os.path.exists, beside)):
             return "read through its header"
     if name.endswith(_NEVER_MASKS):
         return NOT_A_MASK

@@ -132,6 +132,17 @@ def test_medical_formats_agree_on_positions(tmp_path, suffix, compressed):
 
 
 @pytest.mark.parametrize(
+    ("name", "save_as"),
+    [("a.mhd", bytes.rstrip), ("a.mhd", lambda h: h.replace(b"\n", b"\r\n")), ("a.MHD", bytes)],
+)
+def test_a_header_that_was_saved_by_an_editor(tmp_path, name, save_as):
+    itk, header = pytest.importorskip("SimpleITK"), tmp_path / "a.mhd"
+    itk.WriteImage(itk.GetImageFromArray(GOOD), header, True)
+    header.rename(tmp_path / name).write_bytes(save_as((tmp_path / name).read_bytes()))
+    assert pg.scan(tmp_path, 3).ok
+
+
+@pytest.mark.parametrize(
     ("name", "content"),
     [
         ("a.h5", b"\x89HDF\r\n\x1a\n\0\0"),

@@ -19,7 +19,7 @@ from pyguard_kernels.scanning.readers.mask import (
 )
 
 _SLAB = 1 << 18  # elements, or bytes
-_DATA_FILE = re.compile(rb"^\s*ElementDataFile\s*[=:]\s*(.*?)\s*?\n", re.MULTILINE)
+_DATA_FILE = re.compile(rb"^\s*ElementDataFile\s*[=:]\s*(.*?)\s*?(?:\n|\Z)", re.MULTILINE)
 _COMPRESSED = re.compile(rb"^\s*CompressedData\s*[=:]\s*[Tt1]", re.MULTILINE)
 
 
@@ -46,6 +46,8 @@ def open_nifti(path: str) -> Iterator[Stored]:
 
 def open_nrrd(path: str) -> Iterator[Stored]:
     nrrd = extra("nrrd", "pynrrd")
+    if not os.path.getsize(path):
+        raise OSError("the file is empty")
     with open(path, "rb") as file:
         header = nrrd.read_header(file)
         shape = tuple(map(int, header["sizes"]))
