@@ -30,6 +30,7 @@ from pyguard_kernels.runtime.deferral import deferred, flush
 if TYPE_CHECKING:
     from pyguard_kernels.guarding import disable, enable, guard
     from pyguard_kernels.scanning import scan
+    from pyguard_kernels.skipping import skip_bad_batches
     from pyguard_kernels.watching import watch
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ __all__ = [
     "safe_nll_loss",
     "safe_one_hot",
     "scan",
+    "skip_bad_batches",
     "watch",
 ]
 
@@ -66,6 +68,7 @@ _TOOLS = {
     "disable": "guarding",
     "watch": "watching",
     "scan": "scanning",
+    "skip_bad_batches": "skipping",
 }
 
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 import pyguard_kernels as pg
 from pyguard_kernels import _native
 from pyguard_kernels.runtime import backend as runtime_backend
-from pyguard_kernels.runtime import pending
+from pyguard_kernels.runtime.ledger import ledger
 from tests import emulator as emulation
 from tests.emulator.autograd import run_backward_on_device_thread
 
@@ -91,4 +91,4 @@ def _seeded_and_nothing_left_pending():
     assert runtime_backend.native is _native
     if HAS_GPU:
         pg.flush()
-    assert pending.ledger.is_idle()
+    assert ledger.is_idle()

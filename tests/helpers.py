@@ -13,8 +13,8 @@ import torch
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime import pending
 from pyguard_kernels.runtime.kinds import FLOATS, INTEGERS
+from pyguard_kernels.runtime.ledger import ledger
 
 ROOT = Path(__file__).parent.parent
 DTYPES = INTEGERS + FLOATS
@@ -31,7 +31,7 @@ def flush_until_graphs_are_released():
     """CUDA tells of a deleted graph on a thread of its own, which no wait is ordered with."""
     deadline = time.monotonic() + 10
     pg.flush()
-    while not pending.ledger.is_idle() and time.monotonic() < deadline:
+    while not ledger.is_idle() and time.monotonic() < deadline:
         time.sleep(0.001)
         pg.flush()
 

@@ -33,6 +33,9 @@ def run(
     watch: Annotated[
         bool, typer.Option("--watch", help="Name the first module that makes a NaN.")
     ] = False,
+    skip_bad_batches: Annotated[
+        bool, typer.Option("--skip-bad-batches", help="Log and drop each step that met a failure.")
+    ] = False,
     keep_compiled: Annotated[
         bool, typer.Option("--keep-compiled", help="Put no checks into compiled code.")
     ] = False,
@@ -40,6 +43,7 @@ def run(
     """Run a program unchanged, with every op that can assert checked."""
     executable, arguments = _resolve(program)
     flags = {"deferred": deferred, "fuse": fuse, "watch": watch, "keep-compiled": keep_compiled}
+    flags["skip-bad-batches"] = skip_bad_batches
     os.environ["PYGUARD_RUN"] = ",".join(name for name, is_set in flags.items() if is_set)
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{inherited}" if inherited else str(_STARTUP)

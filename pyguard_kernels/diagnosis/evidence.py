@@ -48,7 +48,8 @@ class Rule(NamedTuple):
     origin: str = ""  # where the bounds come from: "input has 150 channels"
 
 
-# Hot paths pass a Rule's fields as a bare tuple, which is ten times cheaper to build.
+# Only the `check_*` functions pass a Rule's fields as a bare tuple: building a Rule would take as
+# long as a small check does. `failures.as_rule` gives them their names.
 RuleFields: TypeAlias = tuple[int, Number, Number, int | None, str, str, Role, str]
 
 

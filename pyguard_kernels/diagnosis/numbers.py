@@ -44,7 +44,9 @@ def show_some(values: Sequence[Number], most: int = 8) -> str:
 
 
 def show_bounds(rule: Rule) -> str:
-    return f"{rule.low}..{rule.high}" if rule.test == WHOLE else f"[{show_all(rule[1:3])}]"
+    if rule.test == WHOLE:
+        return f"{rule.low}..{rule.high}"
+    return f"[{show_all((rule.low, rule.high))}]"
 
 
 def show_element(name: str, position: Position) -> str:

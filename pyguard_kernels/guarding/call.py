@@ -1,5 +1,6 @@
 """One call of a guarded op: what a rule uses to check its arguments."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -8,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Facts, Role, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Facts, Role, Rule, Where
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.diagnosis.structure import explain_no_choice
 from pyguard_kernels.ops.stand_ins import clamped, zeroed_outside
 from pyguard_kernels.runtime import backend, pending
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import verify
-from pyguard_kernels.runtime.failures import as_error, explained
+from pyguard_kernels.runtime.failures import as_error, explained, renamed
 from pyguard_kernels.runtime.site import locate
 
 Explain = Callable[[Rule, Facts, Where], Report | None]
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 _FINE = -(2**63)
+_built_once = functools.lru_cache(maxsize=1024, typed=True)(Rule)
 
 
 class Call:
@@ -30,35 +32,35 @@ class Call:
     is_fused = False  # the kernel that will run checks the values itself
     # Torch judges dtypes and shapes. If it refuses the call, this may raise a better error.
     diagnose: Callable[[], None] | None = None
+    # A rule may find with its check whether a reduced loss is spoiled: this is then -0.0 or NaN.
+    poison: Tensor | None = None
     afterwards: Callable[[Any], None] | None = None  # is shown the kernel's result
 
     def __init__(self, op: str, waits: bool) -> None:
         self.op, self._waits = op, waits
 
-    def accepts(self, t: Tensor, rule: RuleFields) -> bool:
+    def accepts(self, t: Tensor, rule: Rule) -> bool:
         """Checks `t`. If that neither raises nor gives True, the rule must give a stand-in."""
         if self.in_derivative:
             return False
         if self.is_shard:
-            rule = (*rule[:5], f"{rule[5]} (local shard)", *rule[6:])  # type: ignore[assignment]
+            rule = renamed(rule, f"{rule.name} (local shard)")
         return verify(t, rule, self._waits)[1]
 
-    def accepts_worded(self, t: Tensor, rule: RuleFields, explain: Explain) -> bool:
+    def accepts_worded(self, t: Tensor, rule: Rule, explain: Explain) -> bool:
         """As `accepts`, with a report that `explain` writes."""
         return self.accepts(t, explained(rule, explain))
 
     def accepts_where(self, bad: Tensor, values: Tensor, name: str, explain: Explain) -> bool:
         """As `accepts`, for a rule that is not element-wise: `values` fail where `bad` is set."""
         offenders = values.long().clamp(min=_FINE + 1).where(bad, _FINE)
-        return self.accepts_worded(
-            offenders, (WHOLE, 1, 0, _FINE, self.op, name, "value", ""), explain
-        )
+        return self.accepts_worded(offenders, Rule(WHOLE, 1, 0, _FINE, self.op, name), explain)
 
     def ids(self, t: Tensor, low: int, high: int, name: str, role: Role, origin: str) -> Tensor:
         """`t` if every id is in `low..high`, and otherwise its stand-in."""
-        rule = WHOLE, low, high, None, self.op, name, role, origin
+        rule = _built_once(WHOLE, low, high, None, self.op, name, role, origin)
         if t.dtype not in INDEX_DTYPES:
-            self.diagnose = lambda: refuse_dtype(t, [torch.int64], self.op, name, Rule(*rule))
+            self.diagnose = lambda: refuse_dtype(t, [torch.int64], self.op, name, rule)
             return t
         if low > high:
             self.require_empty(t, rule)
@@ -69,25 +71,22 @@ class Call:
             t = t.where(t >= 0, t + (high + 1)) if self.op == "index_select" else t
         return clamped(t, low, high)
 
-    def require_empty(self, t: Tensor, rule: RuleFields) -> None:
+    def require_empty(self, t: Tensor, rule: Rule) -> None:
         """With no valid value there is no stand-in, so this raises at once in every mode."""
         if t.numel():
             if not backend.native.is_capturing():
                 verify(t, rule, wait=True)
-            held = pending.ledger.collect(agree=False)
-            raise held or as_error([explain_no_choice(Rule(*rule), t.numel(), locate())])
+            pending.raise_held()
+            raise as_error([explain_no_choice(rule, t.numel(), locate())])
 
     def within(self, t: Tensor, high: float, name: str, role: Role = "value") -> Tensor:
         """`t` if every value is in `[0, high]`, and otherwise its stand-in."""
         return t if self.is_within(t, high, name, role) else zeroed_outside(t, high)
 
     def is_within(self, t: Tensor, high: float, name: str, role: Role) -> bool:
-        return self.accepts(as_computed_with(t), (RANGE, 0, high, None, self.op, name, role, ""))
-
-
-def holds_failures() -> bool:
-    """Whether an op may have to go on although its check has failed."""
-    return pending.ledger.all_ranks
+        return self.accepts(
+            as_computed_with(t), _built_once(RANGE, 0, high, None, self.op, name, role)
+        )
 
 
 def as_computed_with(t: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from pyguard_kernels.guarding.errors import ValueGuardError
 from pyguard_kernels.guarding.patching import shared
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.runtime import kinds, torch_private
-from pyguard_kernels.runtime.dispatch import examine, survey
+from pyguard_kernels.runtime.reading import examine, survey
 from pyguard_kernels.runtime.site import locate
 
 # Each may know where the NaN in a tensor was made, which is the better report.

@@ -44,7 +44,7 @@ def checked_call(
         else:
             state.has_stood_in = True
             given = by_place(args, written)
-            result = run_standing_in(overload, kernel, given, stand_ins, options)
+            result = run_standing_in(overload, kernel, given, stand_ins, options, call.poison)
     except (RuntimeError, IndexError, ValueError) as refusal:
         try:
             if call.diagnose:

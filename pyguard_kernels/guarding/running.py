@@ -64,6 +64,7 @@ def run_standing_in(
     given: Arguments,
     stand_ins: Arguments,
     options: dict[str, Any],
+    poison: Tensor | None = None,
 ) -> Any:
     """If a stand-in differs from what was given, a loss is NaN and nothing is written.
 
@@ -75,6 +76,8 @@ def run_standing_in(
         written = run_with(run, {**used, 0: given[0].clone()}, options)
         return given[0].copy_(given[0].where(failed, written))
     result = run_with(run, used, options)
+    if poison is not None:
+        return result.add_(poison)
     if not overload.row.loss:
         return result
     loss = result[0] if isinstance(result, (tuple, list)) else result

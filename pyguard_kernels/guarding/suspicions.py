@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis import mistakes
-from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule, Where
 from pyguard_kernels.diagnosis.message import explain_empty_mean
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.ops.stand_ins import rounding_slack
 from pyguard_kernels.runtime import backend
-from pyguard_kernels.runtime.dispatch import examine, survey, verify
+from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import explained, warn
+from pyguard_kernels.runtime.reading import examine, survey
 from pyguard_kernels.runtime.site import locate, record_site
 
 FIRST_CALLS = 5
@@ -158,21 +159,20 @@ def too_few_to_draw(op: str, weights: Tensor, draws: int) -> None:
         _warn_once(history, partial(mistakes.too_few_to_draw, op, draws, facts))
 
 
-def empty_mean(loss: Tensor, labels: Tensor, counted: Tensor, rule: RuleFields) -> None:
+def empty_mean(loss: Tensor, labels: Tensor, counted: Tensor, rule: Rule) -> None:
     """This can befall any batch, so every call is looked at: by its loss, which is one number.
 
     `counted` is `labels`, or all ignored if their class weights sum to 0.
     """
 
     def explain(_: Rule, facts: Facts, where: Where) -> None:
-        of_labels = Rule(*rule)
         if where.frames in _empty_means or not labels.numel():
             return
-        is_empty = facts.nan and survey(counted, of_labels.ignore_index) is None
-        if is_empty and examine(labels, of_labels) is None:
+        is_empty = facts.nan and survey(counted, rule.ignore_index) is None
+        if is_empty and examine(labels, rule) is None:
             _empty_means.add(where.frames)
-            count = 0 if survey(labels, of_labels.ignore_index) else labels.numel()
+            count = 0 if survey(labels, rule.ignore_index) else labels.numel()
             of_batch = Facts(tuple(labels.shape), "int64", facts.device, 0, [], [], ignored=count)
-            warn(explain_empty_mean(of_labels, of_batch, where), where)
+            warn(explain_empty_mean(rule, of_batch, where), where)
 
-    verify(loss, explained((FINITE, 0, 0, None, rule[4], "loss", "value", ""), explain))
+    verify(loss, explained(Rule(FINITE, 0, 0, None, rule.op, "loss"), explain))

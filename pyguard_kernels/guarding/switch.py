@@ -3,7 +3,7 @@
 import atexit
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from pyguard_kernels.guarding import overrides, state
 from pyguard_kernels.guarding.compiled import checking_graphs
@@ -11,7 +11,7 @@ from pyguard_kernels.guarding.distributions import explaining_distributions
 from pyguard_kernels.guarding.errors import require_live_context
 from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.guarding.state import Options
-from pyguard_kernels.runtime import deferral, pending, site
+from pyguard_kernels.runtime import deferral, site
 
 _lock = threading.Lock()
 _open: list[Options] = []  # the last one opened is in force
@@ -21,7 +21,7 @@ def open_until_exit() -> ExitStack:
     """A stack that is closed before the interpreter's teardown, in which torch cannot run."""
     stack = ExitStack()
     atexit.register(stack.close)
-    atexit.register(pending.report_unread)  # first, since only it can set the exit status
+    atexit.register(deferral.report_unread)  # first, since only it can set the exit status
     return stack
 
 
@@ -47,9 +47,16 @@ def guard(
         stack.enter_context(explaining_distributions())
         if not keep_compiled:
             stack.enter_context(checking_graphs())
+        stack.enter_context(deferral.checking_steps())
         if deferred:
             stack.enter_context(deferral.deferred())
         yield
+
+
+def guard_as_it_is() -> AbstractContextManager[None]:
+    """A guard with the options of the one that is on, if any."""
+    options = state.options
+    return guard(False, options.fuse, options.keep_compiled) if options else guard()
 
 
 def enable(deferred: bool = False, fuse: bool = False, keep_compiled: bool = False) -> None:

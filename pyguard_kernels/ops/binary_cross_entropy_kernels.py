@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Rule
 from pyguard_kernels.ops import fusing, stand_ins
 from pyguard_kernels.ops.labels import soft_target_rule
 from pyguard_kernels.runtime import backend
@@ -23,17 +23,17 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the loss
 
 
-def _rules_of(op: str) -> tuple[RuleFields, ...]:
+def _rules_of(op: str) -> tuple[Rule, ...]:
     """In the order of BinaryCrossEntropy::Tensor."""
     return (
-        (RANGE, 0, 1, None, op, "input", "probability", ""),
+        Rule(RANGE, 0, 1, None, op, "input", "probability"),
         soft_target_rule(op, 0)
         if op == OPS[1]
-        else (RANGE, 0, 1, None, op, "target", "target", ""),
-        (FINITE, 0, 0, None, op, "weight", "value", ""),
-        (FINITE, 0, 0, None, op, "pos_weight", "value", ""),
-        (FINITE, 0, 0, None, op, "input", "logit", ""),
-        (FINITE, 0, 0, None, op, "loss", "value", ""),
+        else Rule(RANGE, 0, 1, None, op, "target", "target"),
+        Rule(FINITE, 0, 0, None, op, "weight"),
+        Rule(FINITE, 0, 0, None, op, "pos_weight"),
+        Rule(FINITE, 0, 0, None, op, "input", "logit"),
+        Rule(FINITE, 0, 0, None, op, "loss"),
     )
 
 
@@ -75,7 +75,7 @@ def _forward(operands: Any, options: Options) -> Tensor:
     partials, loss = fusing.new_partials(operands[0]), _allocate(operands[0], options)
     result = backend.native.binary_cross_entropy_forward(operands, *options[:3], loss, partials)
     if result is not None:
-        settle((result,), RULES[options.from_logits])
+        settle(result, RULES[options.from_logits])
     return loss
 
 

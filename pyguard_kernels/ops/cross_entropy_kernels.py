@@ -1,16 +1,18 @@
 """The fused cross entropy under autograd: called directly when eager, else as registered ops."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.ops import edits, fusing
 from pyguard_kernels.ops.empty_means import ignored_if_weightless
 from pyguard_kernels.ops.labels import class_count, label_rule
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
 from pyguard_kernels.runtime import backend, kinds, torch_private
+from pyguard_kernels.runtime.accounts import Account
 from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.pending import settle
@@ -24,9 +26,13 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the loss
 
 
-def _logit_rule(options: Options) -> RuleFields:
-    origin = "label_smoothing" if options.label_smoothing else ""
-    return FINITE, 0, 0, None, "cross_entropy", "input", "logit", origin
+@functools.lru_cache(maxsize=256)
+def _rules(classes: int, ignore_index: int, is_smoothed: bool) -> tuple[Rule, ...]:
+    """In the order of CrossEntropy::Tensor."""
+    op, origin = "cross_entropy", "label_smoothing" if is_smoothed else ""
+    of_logits = Rule(FINITE, 0, 0, None, op, "input", "logit", origin)
+    of_weight = Rule(FINITE, 0, 0, None, op, "weight")
+    return label_rule(op, classes, ignore_index), of_weight, of_logits, of_logits
 
 
 def torch_cross_entropy(
@@ -58,19 +64,13 @@ def _forward(
     ignore_index, smoothing, reduction, allow_nonfinite, _ = options
     partials = fusing.new_partials(input)
     loss, saved = _allocate(input, target, options)
-    classes = class_count(input)
-    bounds = WHOLE, 0, classes - 1, ignore_index
+    rules = _rules(class_count(input), ignore_index, bool(smoothing))
+    bounds, *_ = rules
     result = backend.native.cross_entropy_forward(
         input, target, weight, bounds, smoothing, reduction, allow_nonfinite, saved, loss, partials
     )
     if result is not None:
-        of_weight: RuleFields = FINITE, 0, 0, None, "cross_entropy", "weight", "value", ""
-        of_logits = _logit_rule(options)
-        # In the order of CrossEntropy::Tensor.
-        settle(
-            (result,),
-            (label_rule("cross_entropy", classes, ignore_index), of_weight, of_logits, of_logits),
-        )
+        settle(result, rules)
     return loss, saved
 
 
@@ -81,16 +81,16 @@ def _backward(
     weight: Tensor | None,
     saved: Tensor,
     options: Options,
-    is_original: bool = False,
+    owner: Account | None = None,
 ) -> Tensor:
     ignore_index, smoothing, reduction, _, _ = options
     gradient = torch.empty_like(input)
-    bounds = WHOLE, 0, class_count(input) - 1, ignore_index
+    bounds, *_ = _rules(class_count(input), ignore_index, bool(smoothing))
     result = backend.native.cross_entropy_backward(
         input, target, weight, bounds, smoothing, reduction, saved, upstream, gradient
     )
     if result is not None:
-        edits.settle_fingerprint(result, is_original or edits.are_originals(input, saved))
+        edits.settle_fingerprint(result, owner or edits.owner_of(input, saved))
     return gradient
 
 
@@ -101,7 +101,7 @@ def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
         if not kinds.is_tracing() and not kinds.is_wrapper(input):  # only for the fingerprint
             with torch_private.no_transforms():
                 ones = fusing.new_empty(input, upstream.shape, dtype=options.dtype).fill_(1)
-                _backward(ones, input, target, weight, saved, options, ctx.is_original)
+                _backward(ones, input, target, weight, saved, options, ctx.owner)
         labels, _ = ignoring_bad_labels(target, class_count(input), options.ignore_index)
         if fusing.REDUCTIONS[options.reduction] == "mean":
             labels = ignored_if_weightless(labels, weight, options.ignore_index)
@@ -109,9 +109,9 @@ def _gradient(ctx: Any, upstream: Tensor) -> Tensor:
             lambda x: torch_cross_entropy(x, labels, weight, options), input, upstream
         )
     if backend.native.is_plain(upstream):
-        return _backward(upstream, input, target, weight, saved, options, ctx.is_original)
-    if ctx.is_original:
-        edits.note_originals(input, saved)
+        return _backward(upstream, input, target, weight, saved, options, ctx.owner)
+    if ctx.owner:
+        edits.note_originals(input, saved, owner=ctx.owner)
     gradient: Tensor = _backward_op(upstream, input, target, weight, saved, *options)
     return gradient
 
@@ -123,9 +123,7 @@ class FusedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         loss, saved = _forward(input, target, weight, options)
         ctx.save_for_backward(input, target, weight, saved)
-        ctx.options, ctx.is_original = options, not torch_private.has_saved_tensor_hooks()
-        if not ctx.is_original:
-            edits.note_originals(input, saved)
+        ctx.options, ctx.owner = options, edits.owner_if_unhooked(input, saved)
         return loss
 
     @staticmethod
@@ -143,7 +141,7 @@ def _registered_forward(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.options, ctx.is_original = Options(*inputs[3:]), False
+    ctx.options, ctx.owner = Options(*inputs[3:]), None
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 

@@ -9,33 +9,49 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule, Where
 from pyguard_kernels.diagnosis.message import explain_edited_logits
 from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.runtime import torch_private
+from pyguard_kernels.runtime.accounts import Account
 from pyguard_kernels.runtime.failures import explained
-from pyguard_kernels.runtime.pending import Result, settle_without_waiting
+from pyguard_kernels.runtime.ledger import ledger
+from pyguard_kernels.runtime.pending import settle_in_backward
+from pyguard_kernels.runtime.verdicts import Result
 
-_originals: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+# Each with its owner: the account of the thread that ran the forward pass.
+_originals: weakref.WeakKeyDictionary[UntypedStorage, Account] = weakref.WeakKeyDictionary()
 
 
-def note_originals(*tensors: Tensor) -> None:
-    _originals.update(t.untyped_storage() for t in tensors)
+def note_originals(*tensors: Tensor, owner: Account | None = None) -> None:
+    owner = owner or ledger.current()
+    _originals.update((t.untyped_storage(), owner) for t in tensors)
 
 
-def are_originals(*tensors: Tensor) -> bool:
-    return all(t.untyped_storage() in _originals for t in tensors)
+def owner_if_unhooked(*saved: Tensor) -> Account | None:
+    """In a forward pass. None if backward may get copies, and so must ask `owner_of`."""
+    if not torch_private.has_saved_tensor_hooks():
+        return ledger.current()
+    note_originals(*saved)
+    return None
+
+
+def owner_of(*tensors: Tensor) -> Account | None:
+    """None unless all are the originals."""
+    owners = [_originals.get(t.untyped_storage()) for t in tensors]
+    return owners[-1] if all(owners) else None
 
 
 def _disregard(rule: Rule, facts: Facts, where: Where) -> Report | None:
     return None
 
 
-_FIELDS: RuleFields = FINITE, 0, 0, None, "cross_entropy", "input", "logit", ""
+_OF_LOGITS = Rule(FINITE, 0, 0, None, "cross_entropy", "input", "logit")
 _RULES: dict[bool, Any] = {
-    counts: (explained(_FIELDS, explain),) * 4
+    counts: (explained(_OF_LOGITS, explain),) * 4
     for counts, explain in {True: explain_edited_logits, False: _disregard}.items()
 }
 
 
-def settle_fingerprint(result: Result, of_originals: bool) -> None:
-    settle_without_waiting(result, _RULES[of_originals])
+def settle_fingerprint(result: Result, owner: Account | None) -> None:
+    settle_in_backward(result, _RULES[owner is not None], owner)

@@ -6,7 +6,7 @@ every label is ignored, and NaN when the labels' class weights sum to 0.
 
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import WEIGHTLESS, WHOLE
+from pyguard_kernels.diagnosis.evidence import WEIGHTLESS, WHOLE, Rule
 from pyguard_kernels.ops.fusing import real_dtype
 from pyguard_kernels.runtime import shards
 from pyguard_kernels.runtime.dispatch import enforce
@@ -44,4 +44,4 @@ def warn_if_empty(
     if is_bad is not None:
         finding = finding.masked_fill(shards.local(is_bad).any(), 0)
     name = shards.name_of(labels, "target")
-    enforce(finding, (WHOLE, 0, 0, None, op, name, "mean", str(int(ignore_index))))
+    enforce(finding, Rule(WHOLE, 0, 0, None, op, name, "mean", str(int(ignore_index))))

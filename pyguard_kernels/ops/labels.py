@@ -6,32 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Rule
 from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.checked import already_checked
-from pyguard_kernels.runtime.dispatch import examine, verify
+from pyguard_kernels.runtime.dispatch import verify
 from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import describe_size, is_wrapper, size_of
+from pyguard_kernels.runtime.reading import examine
 from pyguard_kernels.runtime.site import locate
 
-_IS_FINITE: RuleFields = FINITE, 0, 0, None, "", "loss", "value", ""
+_IS_FINITE = Rule(FINITE, 0, 0, None, "", "loss")
 
 
 def class_count(input: Tensor) -> int:
     return size_of(input, 1 if input.dim() > 1 else 0)
 
 
-def label_rule(op: str, classes: Any, ignore_index: int) -> RuleFields:
+def label_rule(op: str, classes: Any, ignore_index: int) -> Rule:
     origin = describe_size("input has {} channels", classes)
-    return WHOLE, 0, classes - 1, ignore_index, op, "target", "class", origin
+    return Rule(WHOLE, 0, classes - 1, ignore_index, op, "target", "class", origin)
 
 
-def soft_target_rule(op: str, slack: float) -> RuleFields:
+def soft_target_rule(op: str, slack: float) -> Rule:
     """For a loss of logits, which takes a target that misses [0, 1] by `slack` as it is."""
-    return RANGE, -slack, 1 + slack, None, op, "target", "target", "give or take rounding"
+    return Rule(RANGE, -slack, 1 + slack, None, op, "target", "target", "give or take rounding")
 
 
 def fitted_labels(
@@ -53,7 +54,7 @@ def fitted_labels(
             [torch.int64],
             op,
             "target",
-            Rule(*label_rule(op, class_count(input), ignore_index)),
+            label_rule(op, class_count(input), ignore_index),
         )
     require_class_weights(op, input, weight)
     return target

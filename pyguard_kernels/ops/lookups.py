@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import WHOLE, Rule
 from pyguard_kernels.ops import stand_ins
 from pyguard_kernels.runtime import arguments, backend, kinds, shards
 from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
 from pyguard_kernels.runtime.dispatch import verify
 
 
-def _require_ids(ids: Tensor, rule: RuleFields) -> None:
+def _require_ids(ids: Tensor, rule: Rule) -> None:
     if ids.is_floating_point():
-        refuse_dtype(ids, [torch.int64], rule[4], rule[5], Rule(*rule))
+        refuse_dtype(ids, [torch.int64], rule.op, rule.name, rule)
 
 
 def safe_embedding(
@@ -32,7 +32,7 @@ def safe_embedding(
         raise ValueError(f"embedding: weight must be 2-D, and has shape {tuple(weight.shape)}")
     rows = kinds.size_of(weight, 0)
     origin = kinds.describe_size("the table has {} rows", rows)
-    rule: RuleFields = WHOLE, 0, rows - 1, None, "embedding", "input", "row", origin
+    rule = Rule(WHOLE, 0, rows - 1, None, "embedding", "input", "row", origin)
     _require_ids(input, rule)
     # max_norm rewrites rows in place, and an empty table has no row to stand in.
     must_wait = max_norm is not None or rows == 0
@@ -75,7 +75,7 @@ def safe_one_hot(
         num_classes = _classes_in(tensor, ignore_index)
     elif num_classes < 1:
         raise ValueError(f"{op}: num_classes must be positive or -1, and is {num_classes}")
-    rule: RuleFields = WHOLE, 0, num_classes - 1, ignore_index, op, "input", "class", ""
+    rule = Rule(WHOLE, 0, num_classes - 1, ignore_index, op, "input", "class")
     _require_ids(tensor, rule)
     labels, is_clean = verify(tensor, rule)
     if kinds.is_dtensor(labels):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import FINITE
+from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.ops import fusing
 from pyguard_kernels.ops.cross_entropy_kernels import Options, torch_cross_entropy
 from pyguard_kernels.ops.labels import soft_target_rule, with_checked_labels
@@ -57,5 +57,5 @@ def _require_finite(input: Tensor, loss: Tensor, counted: Tensor | None) -> None
         input = input.masked_fill(is_ignored.unsqueeze(min(input.dim() - 1, 1)), 0)
         if loss.dim() == 0:  # a mean over nothing is NaN by right
             loss = shards.local(loss).masked_fill(~shards.local(counted).any(), 0)
-    enforce(input.clamp(min=0), (FINITE, 0, 0, None, _OP, "input", "value", ""))
-    enforce(loss, (FINITE, 0, 0, None, _OP, "loss", "value", ""))
+    enforce(input.clamp(min=0), Rule(FINITE, 0, 0, None, _OP, "input"))
+    enforce(loss, Rule(FINITE, 0, 0, None, _OP, "loss"))

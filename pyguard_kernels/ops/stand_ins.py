@@ -9,7 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from pyguard_kernels.runtime import shards
+from pyguard_kernels.diagnosis.evidence import Rule
+from pyguard_kernels.runtime import backend, shards
+from pyguard_kernels.runtime.pending import settle
 
 
 def unexpanded(t: Tensor) -> Tensor:
@@ -36,6 +38,23 @@ def ignoring_bad_labels(target: Tensor, classes: int, ignore_index: int) -> tupl
     labels = target.long()
     is_bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     return labels.masked_fill(is_bad, ignore_index), is_bad
+
+
+def stand_in_labels(target: Tensor, rule: Rule) -> tuple[Tensor, Tensor, bool] | None:
+    """Checks int64 CUDA labels and ignores the bad ones, in one launch. None for any others.
+
+    Gives the labels, a number that makes a loss NaN if one was bad, and what `settle` said.
+    """
+    native = backend.native
+    if not native.is_plain(target) or not native.cuda_version:
+        return None
+    labels = target.new_empty(target.shape)
+    poison = target.new_empty((), dtype=torch.float32)
+    try:
+        ticket = native.stand_in_labels(target, rule, labels, poison)
+    except (native.Unserved, native.TooManyDims):
+        return None
+    return None if ticket is NotImplemented else (labels, poison, settle(ticket, (rule,)))
 
 
 def rounding_slack(dtype: torch.dtype) -> float:

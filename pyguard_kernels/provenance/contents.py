@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.runtime import torch_private
-from pyguard_kernels.runtime.dispatch import examine
+from pyguard_kernels.runtime.reading import examine
 
 Array: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]  # the keys that lead to an array in a sample

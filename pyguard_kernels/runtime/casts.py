@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 
 from pyguard_kernels.diagnosis.dtypes import explain_dtype
-from pyguard_kernels.diagnosis.evidence import NO_OVERFLOW, WHOLE, Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import NO_OVERFLOW, WHOLE, Rule
 from pyguard_kernels.runtime import kinds
-from pyguard_kernels.runtime.dispatch import examine, survey
 from pyguard_kernels.runtime.failures import as_error
+from pyguard_kernels.runtime.reading import examine, survey
 from pyguard_kernels.runtime.site import locate
 
 # The largest doubles that do not round to Inf. Torch rounds to float32 on the way to a 16-bit
@@ -47,20 +47,20 @@ def numpy_dtype(dtype: torch.dtype) -> str:
     return kinds.dtype_name(dtype)
 
 
-def cast_rule(dtype: torch.dtype, op: str, name: str) -> RuleFields:
+def cast_rule(dtype: torch.dtype, op: str, name: str) -> Rule:
     origin = kinds.dtype_name(dtype)
     if dtype.is_floating_point:
         limit = _LARGEST_SURVIVOR[dtype]
-        return NO_OVERFLOW, -limit, limit, None, op, name, "cast", origin
+        return Rule(NO_OVERFLOW, -limit, limit, None, op, name, "cast", origin)
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return WHOLE, low, high, None, op, name, "cast", origin
+    return Rule(WHOLE, low, high, None, op, name, "cast", origin)
 
 
 def refuse_dtype(
     t: Any, wanted: Sequence[torch.dtype], op: str, name: str, ids: Rule | None = None
 ) -> NoReturn:
     """Raises the GuardError for a wrong dtype. `ids` is the rule that class ids must also meet."""
-    rule = Rule(*cast_rule(wanted[0], op, name))
+    rule = cast_rule(wanted[0], op, name)
     has_values = not kinds.is_tracing() and not (isinstance(t, torch.Tensor) and t.is_meta)
     lost = examine(t, rule) if has_values else None
     report = explain_dtype(

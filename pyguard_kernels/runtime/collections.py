@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from pyguard_kernels.diagnosis.evidence import FINITE, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.runtime import backend, kinds
 from pyguard_kernels.runtime.dispatch import enforce
-from pyguard_kernels.runtime.pending import Result, settle
+from pyguard_kernels.runtime.pending import settle_all
 
 
 class _NamedRules:
@@ -17,10 +17,10 @@ class _NamedRules:
     def __init__(self, name: str, keys: list[Any] | None = None) -> None:
         self.name, self.keys = name, keys
 
-    def __getitem__(self, index: int) -> RuleFields:
+    def __getitem__(self, index: int) -> Rule:
         key = index if self.keys is None else self.keys[index]
         name = key if isinstance(key, str) else f"{self.name}[{key!r}]"
-        return FINITE, 0, 0, None, "check_finite", name, "value", ""
+        return Rule(FINITE, 0, 0, None, "check_finite", name)
 
 
 def _is_pair(entry: object) -> bool:
@@ -30,14 +30,14 @@ def _is_pair(entry: object) -> bool:
 def _checked_natively(tensors: tuple[Any, ...], rules: _NamedRules) -> bool:
     if is_dynamo_compiling():
         return False
-    results: list[Result] = []
+    results: list[Any] = []
     try:
         return backend.native.scan_finite_list(tensors, results)
     except (backend.native.Unserved, backend.native.TooManyDims):
         return False
     finally:
         if results:
-            settle(results, rules)
+            settle_all(results, rules)
 
 
 def enforce_finite_in(collection: Any, name: str) -> Any:

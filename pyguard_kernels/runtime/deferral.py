@@ -1,64 +1,123 @@
-"""`deferred()` and `flush()`."""
+"""`deferred()` and `flush()`, and the life of every block."""
 
-import threading
+import atexit
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyguard_kernels.diagnosis.report import GuardError
-from pyguard_kernels.runtime import pending
+from pyguard_kernels.runtime import backend, hooks, sync_points
+from pyguard_kernels.runtime.accounts import Account, Block, Mode
+from pyguard_kernels.runtime.failures import Failures
+from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.ranks import agreement_group
 
 
 def flush() -> None:
-    """Waits for every queued check, and raises `GuardError` if one failed.
+    """Waits for this thread's checks, and raises `GuardError` if one failed.
 
     Inside `deferred(all_ranks=True)` every rank must call it.
     """
     try:
-        pending.sync_point()
+        sync_points.flush(ledger.current())
     finally:
-        pending.release_if_idle()
+        hooks.refresh()
 
 
 @contextmanager
 def deferred(all_ranks: bool = False) -> Iterator[None]:
     """Lets CUDA checks return at once, on every thread.
 
-    A failure is raised by a later check, and at the latest by `flush()`, by the end of the block,
-    or by an optimizer step before it changes a weight. With `all_ranks` it is held until one of
-    those three, where every rank raises it.
+    A failure is raised by the next `backward()`, optimizer step or `flush()` of the thread that
+    caused it, or by the end of the block. The batch leaves no trace in gradients or buffers. With
+    `all_ranks` it is held until one of the last three, where every rank raises it.
     """
     if not isinstance(all_ranks, bool):
         raise TypeError(f"deferred: all_ranks must be True or False, not {all_ranks!r}")
     if all_ranks:
         agreement_group()
-    ledger, block = pending.ledger, (threading.get_ident(), all_ranks)
-    with ledger.lock:
-        ledger.blocks.append(block)
-        ledger.all_ranks |= all_ranks
-        pending.gate.install()
-    try:
+    with opened(Block(Mode.ALL_RANKS if all_ranks else Mode.DEFERRED)):
         yield
-    except (SystemExit, GeneratorExit):  # nobody would see what is attached to these
-        if error := pending.ledger.collect(agree=False):
-            raise error from error.__cause__
-        raise
-    except BaseException as leaving:
-        _attach_failures(leaving)
-        raise
-    else:
-        pending.sync_point()
+
+
+@contextmanager
+def opened(block: Block) -> Iterator[None]:
+    account, process = ledger.current(), os.getpid()
+    try:
+        ledger.open(block, account)
+        hooks.refresh()
+        try:
+            yield
+        except (SystemExit, GeneratorExit):  # nobody would see what is attached to these
+            if os.getpid() == process:
+                _end(block, account, asks_ranks=False)
+            raise
+        except BaseException as leaving:
+            if os.getpid() == process:
+                _attach_failures(account, leaving)
+            raise
+        if os.getpid() == process:
+            _end(block, account, asks_ranks=True)
     finally:
-        with pending.ledger.lock:
-            if pending.ledger is ledger:  # a forked child starts with no block open
-                ledger.blocks.remove(block)
-                ledger.all_ranks = any(agrees for _, agrees in ledger.blocks)
-        pending.release_if_idle()
+        ledger.close(block)
+        hooks.refresh()
 
 
-def _attach_failures(leaving: BaseException) -> None:
-    # The other ranks may never reach this point, so they are not asked.
-    error = pending.ledger.collect(agree=False)
-    if isinstance(error, GuardError):
-        error.__cause__ = leaving.__cause__
-        leaving.__cause__ = error
+def _end(block: Block, account: Account, asks_ranks: bool) -> None:
+    if block.skipper and sum(bool(each.skipper) for each in account.blocks) == 1:
+        sync_points.end_skipping(account)
+    else:
+        sync_points.flush(account, asks_ranks)
+
+
+def _attach_failures(account: Account, leaving: BaseException) -> None:
+    """The failures stay pending too: whoever handles `leaving` may go on to train on the batch."""
+    ledger.gather(account, is_flush=True)  # the other ranks may never get here, so none is asked
+    sync_points.mend(account)
+    if account.failures.reports:
+        error = account.failures.as_guard_error()
+        error.__cause__, leaving.__cause__ = leaving.__cause__, error
+    is_told = isinstance(leaving, GuardError) and account.mode is Mode.DEFERRED
+    if is_told or account.failures.crash:
+        account.take_failures()
+
+
+@contextmanager
+def checking_steps() -> Iterator[None]:
+    """For the guard: a gradient that is not finite stops its step, and such a loss warns."""
+    try:
+        with ledger.lock:
+            if not ledger.guards:
+                hooks.backward.forget_warnings()
+            ledger.guards += 1
+        hooks.refresh()
+        yield
+    finally:
+        with ledger.lock:
+            ledger.guards -= 1
+        hooks.refresh()
+
+
+def report_unread() -> None:
+    """At exit."""
+    unread = Failures()
+    for account in ledger.accounts():
+        ledger.gather(account, is_flush=True)
+        if account.skipper and account.progress.has_backward and account.progress.has_optimizer:
+            continue  # the end of its block drops that last step
+        unread.extend(account.take_failures())
+    fatal = getattr(sys, "last_value", None)
+    shown = getattr(getattr(fatal, "__cause__", None), "report", None)
+    if unread.reports and unread.reports[0] is not shown:
+        print(f"GuardError, unread at exit: {unread.as_guard_error()}", file=sys.stderr)
+        backend.native.fail_at_exit()
+
+
+def _reset_after_fork() -> None:
+    ledger.forget_everything()
+    hooks.refresh()
+
+
+atexit.register(report_unread)
+os.register_at_fork(after_in_child=_reset_after_fork)

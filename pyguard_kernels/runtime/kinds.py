@@ -58,6 +58,13 @@ def is_tracing() -> bool:
     )
 
 
+def is_capturing() -> bool:
+    """Whether launches are being recorded in a CUDA graph, so that nothing may wait."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
+    return backend.native.is_capturing()
+
+
 def size_of(t: torch.Tensor, dim: int) -> int:
     size: Any = t.shape[dim]
     return int(size) if type(size) is torch.Tensor else size  # as it is under torch.jit.trace

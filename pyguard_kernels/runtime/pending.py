@@ -1,231 +1,163 @@
-"""Checks that have been launched but not read, and when their failures are raised."""
+"""What becomes of a native result: it is raised, queued or held, as the thread's mode says."""
 
-import atexit
-import os
-import sys
-import threading
-from collections import deque
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from functools import partial
 
-from pyguard_kernels.diagnosis.report import GuardError, Report
-from pyguard_kernels.runtime import backend
-from pyguard_kernels.runtime.failures import Rules, as_error, read
-from pyguard_kernels.runtime.optimizers import StepGate
-from pyguard_kernels.runtime.ranks import gather_failures
-from pyguard_kernels.runtime.site import Site, record_site
+from pyguard_kernels.runtime import backend, hooks, sync_points, torch_private
+from pyguard_kernels.runtime.accounts import Account, Mode
+from pyguard_kernels.runtime.failures import Rules, as_error, as_rule, read
+from pyguard_kernels.runtime.ledger import ledger
+from pyguard_kernels.runtime.site import record_site
+from pyguard_kernels.runtime.verdicts import (
+    Result,
+    Verdict,
+    is_captured,
+    is_in_flight,
+    verdict_of,
+)
 
-Result: TypeAlias = dict[str, Any] | int  # findings, or the ticket of a CUDA launch
-
-_MAX_LISTED = 8  # later failures are only counted, which bounds memory
-
-
-class Ledger:
-    """Process-wide, because autograd runs checks on threads of its own."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.blocks: list[tuple[int, bool]] = []  # (thread, all_ranks) of each open deferred()
-        self.all_ranks = False
-        self.queued: deque[tuple[int, Rules, Site]] = deque()
-        self.captured: dict[int, tuple[Rules, Site]] = {}
-        self.replayed: deque[tuple[int, dict[str, Any] | None, int, bool]] = deque()
-        self.failures: list[Report] = []
-        self.unlisted = 0
-
-    def note(
-        self,
-        findings: dict[str, Any] | None,
-        rules: Rules,
-        site: Site | None,
-        *notes: tuple[str, str],
-    ) -> None:
-        if findings is None:
-            return
-        if len(self.failures) >= _MAX_LISTED:
-            self.unlisted += 1
-        elif report := read(findings, rules, site, notes):
-            self.failures.append(report)
-
-    def read_oldest(self) -> None:
-        ticket, rules, site = self.queued[0]
-        findings = backend.native.take(ticket)  # if interrupted, the ticket stays queued
-        self.queued.popleft()
-        self.note(findings, rules, site)
-
-    def read_all(self) -> Exception | None:
-        """Waits for every check. If the context died, reads what it left and returns its error."""
-        native = backend.native
-        if not (self.queued or self.captured) or native.is_capturing():
-            return None
-        crash = None
-        while self.queued:
-            oldest = self.queued[0]
-            try:
-                self.read_oldest()
-            except RuntimeError as error:
-                crash = crash or error
-                if self.queued and self.queued[0] is oldest:
-                    self.queued.popleft()
-        if self.captured:
-            try:
-                native.wait_for_replays()
-            except RuntimeError as error:
-                crash = crash or error
-            self.replayed.extend(native.take_replayed())
-        while self.replayed:  # kept on the ledger, since a warning may be set to raise
-            ticket, findings, replays, is_gone = self.replayed.popleft()
-            check = self.captured.pop(ticket, None) if is_gone else self.captured.get(ticket)
-            if check:
-                note = f"in {replays:,} CUDA graph replay(s); this is the first"
-                self.note(findings, *check, ("failed", note))
-        return crash
-
-    def collect(self, agree: bool) -> BaseException | None:
-        """The error that stands for every failure so far, which are then forgotten."""
-        with self.lock:
-            crash = self.read_all()
-            reports = gather_failures(self.failures) if agree else self.failures
-            unlisted, self.failures, self.unlisted = self.unlisted, [], 0
-        if not reports:
-            return crash
-        gate.forget_skipped_step()
-        error = as_error(reports, unlisted)
-        error.__cause__ = crash
-        return error
-
-    def is_idle(self) -> bool:
-        return not (self.blocks or self.queued or self.captured or self.failures)
+_READ_FROM = 32  # a shorter queue is left for the sync point, and reading in bulk costs less
+_OWN_FRAMES = 3  # `record_site`, `settle` and its caller need no looking at
 
 
-def settle(results: Sequence[Result], rules: Rules, wait: bool = False, skip: int = 2) -> bool:
-    """Raises, queues or holds the results of one call. True if it is now known to be clean.
+def settle(result: Result, rules: Rules, wait: bool = False) -> bool:
+    """Deals with the result of one call. True if it is now known to be clean.
 
-    `wait` is for an op that cannot go on without the verdict. `skip` is as in `record_site`.
+    `wait` is for an op that cannot go on without the verdict.
     """
-    state = ledger
-    deferring = state.blocks and not wait
-    if not deferring and not state.all_ranks:
-        return _settle_now(results, rules)
-    site = record_site(skip + 1)
-    clean = True
-    with state.lock:
-        for result in results:
-            if type(result) is not int:
-                clean = _fail(result, rules, site) and clean  # type: ignore[arg-type]
-            elif result < 0:
-                state.captured[result] = rules, site
-                clean = False
-            elif deferring:
-                state.queued.append((result, rules, site))
-                clean = False
-            else:
-                clean = _fail(backend.native.take(result), rules, site) and clean
-        has_arrived, queued = backend.native.has_arrived, state.queued
-        while queued and has_arrived(queued[0][0]):
-            state.read_oldest()
-    if state.failures and not state.all_ranks:
-        _raise_if_owner()
-    return clean
-
-
-def settle_without_waiting(result: Result, rules: Rules) -> None:
-    """As `settle` in a deferred block, whatever the mode."""
-    if type(result) is not int or ledger.blocks:
-        settle((result,), rules)
-        return
-    _keep((result,), rules)
-    with ledger.lock:
-        while ledger.queued and backend.native.has_arrived(ledger.queued[0][0]):
-            ledger.read_oldest()
-    if ledger.failures:
-        sync_point()
-
-
-def _fail(findings: dict[str, Any] | None, rules: Rules, site: Site) -> bool:
-    """Handles a verdict that is known inside a deferred block; True if it was no failure."""
-    report = findings and read(findings, rules, site)
-    if not report:
-        return True
-    if not ledger.all_ranks and not _is_owner():
-        raise as_error([report])
-    if len(ledger.failures) < _MAX_LISTED:
-        ledger.failures.append(report)
-    else:
-        ledger.unlisted += 1
-    return False
-
-
-def _is_owner() -> bool:
-    return (threading.get_ident(), False) in ledger.blocks
-
-
-def _raise_if_owner() -> None:
-    # Raised on another thread, a failure could die with it while the optimizer carries on.
-    if _is_owner() and (error := ledger.collect(agree=False)):
-        raise error
-
-
-def _settle_now(results: Sequence[Result], rules: Rules) -> bool:
-    if any(type(result) is int and result < 0 for result in results):
-        _keep(results, rules)
+    account = ledger.current()
+    if account.only_queues and not wait and is_in_flight(result):
+        queue = account.queue
+        queue.append((result, rules, record_site(_OWN_FRAMES)))
+        if len(queue) >= _READ_FROM:
+            account.read_arrived()
         return False
-    found: list[Result] = []
+    return settle_all((result,), rules, wait)
+
+
+def settle_all(results: Sequence[Result], rules: Rules, wait: bool = False) -> bool:
+    """As `settle`, for a call that made several launches."""
+    account = ledger.current()
+    if account.mode is Mode.AT_ONCE or (account.skipper and not account.skipper.is_training()):
+        return _settle_now(account, results, rules)
+    if account.may_update_by_hand:
+        # No sync point would come between this look at the gradients and the update.
+        wait = wait or _is_check_finite(rules)
+        account.expect_update_by_hand(wait)
+    site, is_clean, has_failed = record_site(), True, False
+    for result in results:
+        if is_captured(result):
+            ledger.capture(result, rules, site)
+            is_clean = False
+        elif is_in_flight(result) and not wait:
+            account.queue.append((result, rules, site))
+            is_clean = False
+        elif verdict := _verdict_or_keep(account, result, rules):
+            if not backend.native.is_capturing():
+                account.read_all()  # earlier checks come first, whatever has arrived
+            has_failed |= not account.note(verdict, rules, site)
+    if len(account.queue) >= _READ_FROM:
+        account.read_arrived()
+    if has_failed and account.mode is Mode.DEFERRED:
+        sync_points.raise_own(account)
+    return is_clean and not has_failed
+
+
+def settle_in_backward(result: Result, rules: Rules, owner: Account | None) -> None:
+    """For a backward kernel, which waits in no mode. `owner` ran the forward pass.
+
+    With no owner the verdict does not count.
+    """
+    if owner is None and is_in_flight(result):
+        ledger.unwanted.queue.append((result, rules, []))
+        ledger.unwanted.read_arrived()
+    elif owner and is_in_flight(result) and ledger.current().mode is Mode.AT_ONCE:
+        owner.queue.append((result, rules, record_site()))
+        owner.awaits_backward = True
+        hooks.refresh()
+        if torch_private.current_graph_task() >= 0:
+            # DDP finishes its pass in a callback too, and must not be cut short.
+            look = partial(_raise_what_has_arrived, owner)
+            torch_private.after_backward(partial(torch_private.after_backward, look))
+    else:
+        settle(result, rules)
+
+
+def defers() -> bool:
+    """Whether a CUDA check would return before its verdict is known."""
+    return ledger.current().mode is not Mode.AT_ONCE
+
+
+def holds_failures() -> bool:
+    """Whether an op may have to go on although its check has failed."""
+    return ledger.current().mode >= Mode.ALL_RANKS
+
+
+def holds_failure_of(op: str) -> bool:
+    """Whether this thread has read one that is yet to be raised."""
+    return any(report.op == op for report in ledger.current().failures.reports)
+
+
+def raise_held() -> None:
+    """For an op that cannot go on: raises this thread's failures, on this rank alone."""
+    account = ledger.current()
+    ledger.gather(account)
+    sync_points.raise_own(account)
+
+
+def _is_check_finite(rules: Rules) -> bool:
+    return as_rule(rules[0]).op == "check_finite"
+
+
+def _raise_what_has_arrived(account: Account) -> None:
+    try:
+        account.read_arrived()
+        account.awaits_backward = bool(account.queue)
+        sync_points.raise_own(account)
+    finally:
+        hooks.refresh()
+
+
+def _settle_now(account: Account, results: Sequence[Result], rules: Rules) -> bool:
+    if any(map(is_captured, results)):
+        _keep(account, results, rules)
+        return False
+    verdicts = []
     for index, result in enumerate(results):
         try:
-            findings = backend.native.take(result) if isinstance(result, int) else result
-        except BaseException as error:
-            # After Ctrl-C or another signal the launch still arrives; after a CUDA error it cannot.
-            _keep([*found, *results[index + (type(error) is RuntimeError) :]], rules)
+            verdicts.append(_verdict_or_keep(account, result, rules))
+        except BaseException:
+            for verdict in verdicts:
+                account.note(verdict, rules, record_site())
+            _keep(account, results[index + 1 :], rules)
             raise
-        if findings:
-            found.append(findings)
-    for result in found:
-        if report := read(result, rules, None):  # type: ignore[arg-type]
+    if account.awaits_backward:  # that launch came before the one just waited for
+        account.read_all()
+        _raise_what_has_arrived(account)
+    for verdict in verdicts:
+        if verdict and (report := read(verdict, rules, None)):
             raise as_error([report])
     return True
 
 
-def _keep(results: Sequence[Result], rules: Rules) -> None:
+def _verdict_or_keep(account: Account, result: Result, rules: Rules) -> Verdict:
+    try:
+        return verdict_of(result)
+    except BaseException as error:
+        # After Ctrl-C or another signal the launch still arrives; after a CUDA error it cannot.
+        if type(error) is not RuntimeError:
+            _keep(account, (result,), rules)
+        raise
+
+
+def _keep(account: Account, results: Sequence[Result], rules: Rules) -> None:
     """Leaves launches that cannot be waited for now to the next sync point."""
     site = record_site()
-    with ledger.lock:
-        for result in results:
-            if isinstance(result, dict):
-                ledger.note(result, rules, site)
-            elif result < 0:
-                ledger.captured[result] = rules, site
-            else:
-                ledger.queued.append((result, rules, site))
-        if not ledger.is_idle():
-            gate.install()
-
-
-def sync_point() -> None:
-    if error := ledger.collect(agree=ledger.all_ranks):
-        raise error
-
-
-def release_if_idle() -> None:
-    with ledger.lock:
-        if ledger.is_idle():
-            gate.remove()
-
-
-def report_unread() -> None:
-    error = ledger.collect(agree=False)
-    if isinstance(error, GuardError):
-        print(f"GuardError, unread at exit: {error}", file=sys.stderr)
-        backend.native.fail_at_exit()
-
-
-def _reset_after_fork() -> None:
-    global ledger
-    ledger = Ledger()
-    gate.remove()
-
-
-ledger = Ledger()
-gate = StepGate(sync_point)
-atexit.register(report_unread)
-os.register_at_fork(after_in_child=_reset_after_fork)
+    for result in results:
+        if is_captured(result):
+            ledger.capture(result, rules, site)
+        elif is_in_flight(result):
+            account.queue.append((result, rules, site))
+        else:
+            account.note(verdict_of(result), rules, site)
+    hooks.refresh()

@@ -2,12 +2,12 @@
 
 import os
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from pyguard_kernels.diagnosis.report import Report
+T = TypeVar("T")
 
 # Keyed by the default group, so that ours is released when that is destroyed.
 _groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -28,24 +28,24 @@ def rank_and_world_size() -> tuple[int | None, int | None]:
 def agreement_group() -> Any:
     """A gloo group of our own, which neither waits for the GPU nor disturbs DDP's collectives.
 
-    The first call is a collective. None outside a distributed job.
+    The first call is a collective. None unless there are other ranks.
     """
-    if not _is_distributed():
+    if not _is_distributed() or dist.get_world_size() == 1:
         return None
     if dist.group.WORLD not in _groups:
         _groups[dist.group.WORLD] = weakref.ref(dist.new_group(backend="gloo"))
     return _groups[dist.group.WORLD]()
 
 
-def gather_failures(reports: list[Report]) -> list[Report]:
-    """Every rank's reports, lowest rank first. All ranks must call it."""
+def gather_from_ranks(items: list[T]) -> list[T]:
+    """Every rank's items, lowest rank first. All ranks must call it."""
     group = agreement_group()
     if group is None:
-        return reports
-    failed = torch.tensor(len(reports), device="cpu")
-    dist.all_reduce(failed, group=group)
-    if not failed:
+        return items
+    count = torch.tensor(len(items), device="cpu")
+    dist.all_reduce(count, group=group)
+    if not count:
         return []
     gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, reports, group=group)
-    return [report for of_rank in gathered for report in of_rank]
+    dist.all_gather_object(gathered, items, group=group)
+    return [item for of_rank in gathered for item in of_rank]

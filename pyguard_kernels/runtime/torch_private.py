@@ -39,6 +39,11 @@ def is_proxy_tracing() -> bool:
     )
 
 
+def is_faking() -> bool:
+    """Whether ops make fake tensors, as they do while the compiler works out shapes."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 # Tensors.
 version_of = attrgetter("_version")
 base_of = attrgetter("_base")
@@ -68,10 +73,17 @@ current_graph_task = torch._C._current_graph_task_id  # -1 outside a backward pa
 next_node_number = torch._C._autograd._get_sequence_nr
 number_of_node = methodcaller("_sequence_nr")
 ENGINE_CODE = graph._engine_run_backward.__code__
+RUN_BACKWARD = "_engine_run_backward"  # in torch.autograd: what `backward` and `grad` come down to
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_inside_custom_function() -> bool:
+    """Its `forward` runs with gradients off, and unlike `no_grad` with forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def is_in_forward_ad() -> bool:
@@ -89,6 +101,9 @@ ABOVE_AUTOGRAD = "PythonTLSSnapshot"
 # Modules.
 MODULE_CALL_CODE = Module._wrapped_call_impl.__code__
 legacy_reduction = torch.nn._reduction.legacy_get_string
+buffers_of = attrgetter("_buffers")
+transient_buffers_of = attrgetter("_non_persistent_buffers_set")
+children_of = attrgetter("_modules")
 
 
 def is_replica(module: Module) -> bool:
@@ -176,6 +191,11 @@ def around_backends(compile: Callable[[GraphModule, Callable[[], Any]], Any]) ->
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
 
 
+# Dynamo names a graph's input after its source: L_model_modules_norm_buffers_running_mean_.
+BUFFER_INPUT = "_buffers_"
+PARAMETER_INPUT = "_parameters_"
+
+
 def nodes_by_line(graph: GraphModule) -> dict[int, Node]:
     """The node that each line of `graph.forward` runs."""
     assert graph.code  # a lazy module writes it now
@@ -233,6 +253,13 @@ def has_cuda_context(device: int) -> bool:
 def is_mid_step(scaler: torch.amp.GradScaler) -> bool:
     """Whether an enabled scaler has unscaled or stepped since its last `update`."""
     return bool(scaler._per_optimizer_states)
+
+
+def overflow_found(scaler: torch.amp.GradScaler, optimizer: object) -> bool | None:
+    """What `unscale_` found in the optimizer's gradients; None if it has yet to look."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    flags = state["found_inf_per_device"].values() if state else ()
+    return any(flag.item() for flag in flags) if flags else None
 
 
 # Distributions.

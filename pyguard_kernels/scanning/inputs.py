@@ -12,7 +12,7 @@ from PIL import Image
 
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Rule
 from pyguard_kernels.diagnosis.numbers import show, show_element
-from pyguard_kernels.runtime.dispatch import examine
+from pyguard_kernels.runtime.reading import examine
 from pyguard_kernels.scanning.names import is_input_name
 from pyguard_kernels.scanning.readers.mask import Shape
 from pyguard_kernels.scanning.sizes import are_alike, is_scaled_down, show_size

@@ -11,7 +11,7 @@ import numpy as np
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Number, Role, Rule
 from pyguard_kernels.diagnosis.hints.ids import TORCH_IGNORE, VOID
 from pyguard_kernels.runtime import arguments
-from pyguard_kernels.runtime.dispatch import examine
+from pyguard_kernels.runtime.reading import examine
 from pyguard_kernels.scanning.values import Array, array_of, as_key, is_among
 
 _LARGEST_CLASS = 2**31 - 1  # when the number of classes is not given

@@ -20,9 +20,9 @@ from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.failures import explained
+from pyguard_kernels.runtime.hooks.scalers import overflow_is_expected
 from pyguard_kernels.runtime.site import module_path
 from pyguard_kernels.watching.forward import IS_FINITE, SELECTING, Forward, Pass, floats_in, held_by
-from pyguard_kernels.watching.scalers import overflow_is_expected
 
 # These pass a gradient on with its values unchanged. Looking through them saves most hooks.
 _RESHAPES = {f"{op}Backward0" for op in ("T", "Transpose", "Permute", "View", "UnsafeView")}

@@ -12,17 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Facts, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Facts, Rule, Where
 from pyguard_kernels.diagnosis.origins import Held, Sighting, explain_output
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
-from pyguard_kernels.runtime import kinds, pending, torch_private
-from pyguard_kernels.runtime.dispatch import enforce, examine
+from pyguard_kernels.runtime import kinds, torch_private
+from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.failures import Explained
+from pyguard_kernels.runtime.pending import holds_failure_of
+from pyguard_kernels.runtime.reading import examine
 from pyguard_kernels.runtime.site import module_path
 
-IS_FINITE: RuleFields = FINITE, 0, 0, None, "watch", "output", "value", ""
-_IS_FINITE_OR_MASKED = RANGE, -math.inf, sys.float_info.max, *IS_FINITE[3:]
+IS_FINITE = Rule(FINITE, 0, 0, None, "watch", "output")
+_IS_FINITE_OR_MASKED = IS_FINITE._replace(test=RANGE, low=-math.inf, high=sys.float_info.max)
 
 # Describing a tensor is far slower than passing it, so a -Inf that keeps coming is let through.
 _MASK_AFTER = 3
@@ -63,7 +65,7 @@ class Pass:
 
     def follows_a_failure(self) -> bool:
         """A NaN spreads to later passes too, while its deferred report waits to be raised."""
-        return self.is_over or any(report.op == "watch" for report in pending.ledger.failures)
+        return self.is_over or holds_failure_of("watch")
 
     def note_inf(self, module: Module, name: str, facts: Facts) -> None:
         # A -Inf may be no more than a mask, so a later +Inf takes its place.
@@ -76,7 +78,7 @@ class _Look(Explained):
 
     forward: Pass
     module: Module
-    name: str
+    label: str  # as in "output[0]"
     inputs: "list[tuple[str, _Look]] | None"  # for an output, the module's
     facts: Facts | None = None
     source: "_Look | None" = None  # the look that was taken instead, before a ReLU
@@ -87,15 +89,15 @@ class _Look(Explained):
         if forward.follows_a_failure():
             return None
         if not facts.nan:
-            forward.note_inf(self.module, self.name, facts)
+            forward.note_inf(self.module, self.label, facts)
             if not facts.positive_inf:
-                _minus_infs.setdefault(self.module, Counter())[self.name] += 1
+                _minus_infs.setdefault(self.module, Counter())[self.label] += 1
         if not facts.nan or self.inputs is None:
             return None
         forward.is_over = True
         where = replace(where, module=module_path(forward.model, self.module))
         held = held_by(self.module, _bad(self.inputs), id(self.module) in forward.compiled)
-        return explain_output(self.name, facts, held, forward.first_inf, where)
+        return explain_output(self.label, facts, held, forward.first_inf, where)
 
 
 Looks = list[tuple[str, _Look]]
@@ -179,8 +181,9 @@ class Forward(Pass):
             if is_unchanged and (inputs is None or look.inputs is not None):
                 return look
         counts = _minus_infs.get(module)
-        look = _Look(_IS_FINITE_OR_MASKED if counts and counts[name] >= _MASK_AFTER else IS_FINITE)
-        look.forward, look.module, look.name, look.inputs = self, module, name, inputs
+        is_masked = counts and counts[name] >= _MASK_AFTER
+        look = _Look._make(_IS_FINITE_OR_MASKED if is_masked else IS_FINITE)
+        look.forward, look.module, look.label, look.inputs = self, module, name, inputs
         self._looks[id(t)] = weakref.ref(t), version, look
         if type(module) in SELECTING and inputs and inputs[0][1].inputs is not None:
             look.source = inputs[0][1].source or inputs[0][1]

@@ -16,15 +16,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from pyguard_kernels.guarding.compiled import variants
 from pyguard_kernels.guarding.patching import replaced, shared
 from pyguard_kernels.guarding.samples import naming_samples
-from pyguard_kernels.runtime import torch_private
+from pyguard_kernels.runtime import torch_private, variants
 from pyguard_kernels.runtime.deferral import deferred
 from pyguard_kernels.watching.backward import watch_gradients
 from pyguard_kernels.watching.forward import Forward
 from pyguard_kernels.watching.regions import Inlined, Region, watched_graph
-from pyguard_kernels.watching.scalers import noting_scalers
 
 
 class _Watch:
@@ -85,12 +83,11 @@ def _watching(opened: _Watch) -> Iterator[None]:
         variants.require_uncompiled("watch")
     with ExitStack() as stack:
         stack.enter_context(naming_samples())
+        stack.enter_context(deferred())  # before the next, since both wrap `Module.__call__`
         stack.enter_context(_seeing_calls())
-        stack.enter_context(noting_scalers())
         _watches.append(opened)
         stack.callback(_watches.remove, opened)
-        with deferred():
-            yield
+        yield
 
 
 class _Visit:

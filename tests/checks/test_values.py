@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime.dispatch import survey
+from pyguard_kernels.runtime.reading import survey
 from tests.conftest import GPU
 from tests.helpers import DTYPES, FLOATS, embedded, expect, report_of, strided
 

@@ -4,7 +4,7 @@ import torch
 
 from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Rule
 from pyguard_kernels.diagnosis.hints import causes_of, hints_for
-from pyguard_kernels.runtime.dispatch import examine
+from pyguard_kernels.runtime.reading import examine
 
 
 def classes(n, ignore_index=-100):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pyguard_kernels.diagnosis.hints import causes_of, hints_for
-from pyguard_kernels.runtime.dispatch import examine
+from pyguard_kernels.runtime.reading import examine
 from tests.diagnosis.generators import GENERATORS, IGNORED, Made, any_op, draw, size
 from tests.diagnosis.helpers import rows
 

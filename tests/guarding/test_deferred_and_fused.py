@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -26,9 +27,9 @@ def test_a_bad_id_stops_the_step_and_names_its_line_and_module(emulator, past_th
     before, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=1)
     with pg.guard(deferred=True):
         logits = model(BAD)
-        F.cross_entropy(logits, GOOD).backward()
         with pytest.raises(pg.GuardError) as caught:
-            optimizer.step()
+            F.cross_entropy(logits, GOOD).backward()
+        optimizer.step()
     text = str(caught.value)
     assert "logits = model(BAD)" in text and "0 (Embedding in Sequential)" in text
     assert "also" not in text
@@ -39,22 +40,24 @@ def test_a_bad_id_stops_the_step_and_names_its_line_and_module(emulator, past_th
 def test_a_pending_loss_is_nan_with_the_gradient_of_the_rest(emulator, past_the_first_calls, fuse):
     logits = torch.randn(3, 4, requires_grad=True)
     (expected,) = torch.autograd.grad(F.cross_entropy(logits, BAD, ignore_index=4), logits)
+    logits.register_hook((gradients := []).append)
     with pytest.raises(pg.GuardError, match=r"target\[1\] = 4"), pg.guard(deferred=True, fuse=fuse):
         loss = F.cross_entropy(logits, BAD)
         loss.backward()
     assert loss.isnan()
-    torch.testing.assert_close(logits.grad, expected)
+    torch.testing.assert_close(gradients, [expected])
 
 
 @pytest.mark.parametrize("bad", [(1.5, 1.0), (0.3, 2.0), (torch.nan, 0.0), (0.3, torch.nan)])
 @pytest.mark.parametrize("loss_of", [F.binary_cross_entropy, pg.safe_binary_cross_entropy])
 def test_a_pending_binary_loss_gives_a_bad_term_no_gradient(emulator, loss_of, bad):
     p, target = torch.tensor([0.25, bad[0]], requires_grad=True), torch.tensor([1.0, bad[1]])
+    p.register_hook((gradients := []).append)
     with pytest.raises(pg.GuardError), pg.guard(deferred=True):
         loss = loss_of(p, target, reduction="none")
         loss.sum().backward()
     assert loss.isnan().tolist() == [False, True]
-    assert p.grad.tolist() == [pytest.approx(-4), 0]  # a card's division is not exact
+    assert gradients[0].tolist() == [pytest.approx(-4), 0]  # a card's division is not exact
 
 
 def test_an_op_in_place_waits_for_its_verdict(emulator):
@@ -134,3 +137,39 @@ def test_a_safe_loss_over_nothing_warns_once(op):
         warnings.simplefilter("always")
         SAFE_OPS[op](torch.full((3,), -100))
     assert len(seen) == 1
+
+
+class Launches(torch.profiler.profile):
+    """Counts torch's ops, less views and allocations."""
+
+    FREE = ("empty", "view", "as_strided", "resize_", "detach", "to", "reshape", "contiguous")
+
+    def count(self):
+        ops = [event for event in self.events() if event.name.startswith("aten::")]
+        names = [event.name.removeprefix("aten::") for event in ops]
+        return Counter(n for n in names if n not in self.FREE and "empty" not in n)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(6, 4), (2, 4, 3, 3)])
+def test_the_guard_adds_three_launches_to_a_cross_entropy(
+    emulator, past_the_first_calls, shape, dtype
+):
+    logits = torch.randn(shape, dtype=dtype, requires_grad=True)
+    labels = torch.zeros_like(logits[:, 0], dtype=torch.int64)
+
+    def run():
+        with Launches() as launches:
+            loss = F.cross_entropy(logits, labels)
+            (gradient,) = torch.autograd.grad(loss, logits)
+        return launches.count(), (loss, gradient)
+
+    plain, expected = run()
+    with pg.guard(deferred=True):
+        guarded, results = run()
+    # The profiler sees an op twice where the guard stands in front of it.
+    added = {name: count for name, count in guarded.items() if name not in plain}
+    if dtype != torch.float32:  # the CPU casts an operand first, which CUDA does inside the kernel
+        added = {name: count for name, count in added.items() if "copy" not in name}
+    assert added == {"add_": 1} and emulator.calls("launch") == 2
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)

@@ -124,7 +124,7 @@ def test_every_option_reaches_a_program_that_imports_us_first(start):
         loss = torch.nn.CrossEntropyLoss()(torch.ones(2, 3).requires_grad_(), torch.tensor([0, 1]))
         graphs = []
         torch.compile(lambda t: t + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
-        print("Fused" in loss.grad_fn.name(), len(pending.ledger.blocks), len(graphs))
+        print("Fused" in loss.grad_fn.name(), len(pending.ledger.current().blocks), len(graphs))
         try:
             torch.nn.Tanh()(torch.tensor(torch.nan))
         except pg.GuardError as error:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime import pending
+from pyguard_kernels.runtime.ledger import ledger
 from tests import emulator as emulation
 from tests.helpers import report_of, run_script
 
@@ -64,12 +64,15 @@ def test_the_block_raises_at_its_end_and_shows_the_line_that_queued(emulator):
         pg.check_index(GOOD, 3)
 
 
-def test_a_later_call_raises_what_has_arrived_along_with_all_that_was_queued(emulator):
+def test_a_later_check_raises_nothing_whatever_has_arrived(emulator):
     with pg.deferred():
         pg.check_index(BAD, 3, name="first")
-        emulator.catch_up()
+        for _ in range(100):
+            emulator.catch_up()
+            pg.check_index(GOOD, 3)
+        pg.check_index(BAD, 3, name="second")
         with pytest.raises(pg.GuardError, match=r"(?s)first values.*also: .*second values"):
-            pg.check_index(BAD, 3, name="second")
+            pg.flush()
 
 
 def test_a_tensor_overwritten_and_freed_after_the_call(emulator):
@@ -85,13 +88,15 @@ def test_a_tensor_overwritten_and_freed_after_the_call(emulator):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
 def test_a_pending_loss_is_nan_with_the_gradient_of_ignoring_bad_labels(emulator, name, reduction):
-    x = X.clone().requires_grad_()
+    x, gradients = X.clone().requires_grad_(), []
+    x.register_hook(gradients.append)
     with pytest.raises(pg.GuardError), pg.deferred():
         loss = getattr(pg, f"safe_{name}")(x, BAD, reduction=reduction)
         loss.sum().backward()
     assert loss.isnan().tolist() == ([False, True, False] if reduction == "none" else True)
     expected = getattr(F, name)(x, BAD, ignore_index=7, reduction=reduction)
-    torch.testing.assert_close(x.grad, torch.autograd.grad(expected.sum(), x)[0])
+    torch.testing.assert_close(gradients[0], torch.autograd.grad(expected.sum(), x)[0])
+    assert x.grad is None
 
 
 def test_an_embedding_that_writes_in_place_waits(emulator):
@@ -153,13 +158,24 @@ def test_the_report_outlives_the_context(emulator):
         emulator.crash("device-side assert triggered")
         raise RuntimeError("torch's own error")
     assert caught.value.__cause__.report.values == [7]
+    assert report_of(pg.flush).values == [7]  # whoever handled that error has not seen this one
 
 
-def test_a_crash_cannot_hang_a_wait(emulator):
-    emulator.set_late(True)
-    with pytest.raises(RuntimeError, match="CUDA error: an earlier crash"), pg.deferred():
-        pg.check_index(GOOD, 3)
-        emulator.crash("an earlier crash")
+@pytest.mark.slow
+def test_a_crash_cannot_hang_a_wait(tmp_path):
+    """In a process of its own, because the report slot of a launch that never ran is lost."""
+    source = f"""
+        import torch, pyguard_kernels as pg
+        from pyguard_kernels.runtime import backend
+        from tests.emulator import load
+
+        backend.native, emulator = load({str(emulation.library())!r})
+        emulator.set_late(True)
+        with pg.deferred():
+            pg.check_index(torch.tensor([0]), 3)
+            emulator.crash("an earlier crash")
+    """
+    assert "RuntimeError: CUDA error: an earlier crash" in run_script(tmp_path, source).stderr
 
 
 def test_a_clean_exit_does_not_swallow_a_failure(emulator):
@@ -205,6 +221,8 @@ def test_torch_is_left_as_it_was(emulator):
             list(_global_optimizer_pre_hooks),
             torch.amp.GradScaler.step,
             torch.amp.GradScaler.unscale_,
+            torch.autograd._engine_run_backward,
+            dict(vars(torch.nn.Module)),
         )
 
     before = patched()
@@ -212,7 +230,7 @@ def test_torch_is_left_as_it_was(emulator):
         with pytest.raises(pg.GuardError), pg.deferred():
             pg.check_index(BAD, 3)
         assert patched() != before
-    assert patched() == before and pending.ledger.is_idle()
+    assert patched() == before and ledger.is_idle()
 
 
 @pytest.mark.slow

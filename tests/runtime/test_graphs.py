@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime import backend, pending
+from pyguard_kernels.runtime import backend
+from pyguard_kernels.runtime.ledger import ledger
 from tests.helpers import flush_until_graphs_are_released, report_of
 
 
@@ -67,7 +68,8 @@ def test_nothing_waits_inside_a_capture(capture):
         pg.check_index(labels + 5, 2)
         with capture():
             assert pg.safe_embedding(labels, table, max_norm=1.0) <= 1
-            torch.optim.SGD([torch.nn.Parameter(table)], 1).step()
+            with pytest.raises(RuntimeError, match=r"call step\(\) after each replay"):
+                torch.optim.SGD([torch.nn.Parameter(table)], 1).step()
             pg.flush()
         assert report_of(pg.flush).values == [6]
 
@@ -80,5 +82,5 @@ def test_the_failure_of_a_graph_that_is_gone(emulator):
     emulator.replay(graph)
     emulator.destroy_graph(graph)
     assert report_of(pg.flush).values == [4]
-    assert not pending.ledger.is_idle()  # the slot is in use until CUDA says otherwise
+    assert not ledger.is_idle()  # the slot is in use until CUDA says otherwise
     flush_until_graphs_are_released()

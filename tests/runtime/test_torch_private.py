@@ -462,6 +462,92 @@ def test_is_mid_step():
     assert not private.is_mid_step(scaler)
 
 
+def test_is_faking():
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        assert private.is_faking()
+    with FlopCounterMode(display=False):
+        assert not private.is_faking()
+
+
+def test_run_backward(monkeypatch):
+    calls, x = [], torch.ones((), requires_grad=True)
+    monkeypatch.setattr(
+        torch.autograd, private.RUN_BACKWARD, lambda *args, **kw: calls.append((args, kw)) or (x,)
+    )
+    x.exp().backward(inputs=[x], create_graph=True)
+    torch.autograd.grad(x.exp(), x)
+    seen = [(args[3], args[4][0] is x, options["accumulate_grad"]) for args, options in calls]
+    assert seen == [(True, True, True), (False, True, False)]
+
+
+def test_after_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    (x * 2).backward()
+    assert seen == [2]
+
+
+def test_is_inside_custom_function():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * private.is_inside_custom_function()
+
+    with torch.no_grad():
+        assert Asking.apply(torch.ones(())) == 1 and not private.is_inside_custom_function()
+
+
+def test_buffers_of():
+    norm = nn.BatchNorm1d(2)
+    private.buffers_of(norm)["running_mean"] = other = torch.ones(2)
+    assert norm.running_mean is other
+
+
+def test_transient_buffers_of():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.transient_buffers_of(norm) == {"cache"}
+
+
+def test_children_of():
+    child = nn.Tanh()
+    assert private.children_of(nn.Sequential(child)) == {"0": child}
+
+
+@pytest.mark.parametrize("gradient", [1.0, torch.inf])
+def test_overflow_found(gradient):
+    weight, scaler = nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight], 1)
+    scaler.scale(weight * gradient).backward()
+    assert private.overflow_found(scaler, optimizer) is None and not private.is_mid_step(scaler)
+    scaler.unscale_(optimizer)
+    assert private.overflow_found(scaler, optimizer) is (gradient != 1)
+
+
+def inputs_named(marker):
+    model, found = nn.Sequential(nn.BatchNorm1d(2)), []
+
+    def backend(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        found.extend(id(t) for node, t in zip(nodes, inputs, strict=True) if marker in node.target)
+        return graph
+
+    torch.compile(lambda x: model(x), backend=backend)(torch.ones(2, 2))
+    return model, set(found)
+
+
+def test_buffer_input():
+    model, found = inputs_named(private.BUFFER_INPUT)
+    assert found == {*map(id, model.buffers())}
+
+
+def test_parameter_input():
+    model, found = inputs_named(private.PARAMETER_INPUT)
+    assert found == {*map(id, model.parameters())}
+
+
 @pytest.fixture
 def refusals(monkeypatch):
     seen = []

@@ -22,6 +22,10 @@ def _start() -> None:
 
     flags = os.environ.get("PYGUARD_RUN", "").split(",")
     enable("deferred" in flags, "fuse" in flags, "keep-compiled" in flags)
+    if "skip-bad-batches" in flags:
+        from pyguard_kernels.skipping import skip_bad_batches
+
+        open_until_exit().enter_context(skip_bad_batches())
     if "watch" in flags:
         from pyguard_kernels.watching import watch_every_module
 

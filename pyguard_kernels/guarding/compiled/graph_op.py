@@ -18,13 +18,13 @@ from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.guarding import state
 from pyguard_kernels.guarding.call import Call
 from pyguard_kernels.guarding.compiled.outline import Outliner, filled_in
-from pyguard_kernels.guarding.compiled.variants import edits_being_made
 from pyguard_kernels.guarding.errors import CompiledGuardError, also
 from pyguard_kernels.guarding.rules.forms import Place
 from pyguard_kernels.guarding.running import Arguments, Overload, keywords, overloads, positional
 from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.library import define_op
 from pyguard_kernels.runtime.site import Traced, graph_runners
+from pyguard_kernels.runtime.variants import edits_being_made
 
 
 class _Check(NamedTuple):

@@ -16,8 +16,7 @@ import torch
 from torch.fx import GraphModule
 
 from pyguard_kernels.guarding import state
-from pyguard_kernels.guarding.call import holds_failures
-from pyguard_kernels.guarding.compiled import sites, variants
+from pyguard_kernels.guarding.compiled import sites
 from pyguard_kernels.guarding.compiled.graph_op import checked_copies
 from pyguard_kernels.guarding.rules import class_losses
 from pyguard_kernels.guarding.running import (
@@ -27,6 +26,8 @@ from pyguard_kernels.guarding.running import (
     run_standing_in,
     run_with,
 )
+from pyguard_kernels.runtime import variants
+from pyguard_kernels.runtime.pending import holds_failures
 from pyguard_kernels.runtime.site import Traced
 
 

@@ -1,24 +1,26 @@
 """`cross_entropy` and `nll_loss`."""
 
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from pyguard_kernels import ops
-from pyguard_kernels.diagnosis.evidence import Rule
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call
 from pyguard_kernels.guarding.rules.forms import StandIns, reads
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.fusing import REDUCTIONS
 from pyguard_kernels.ops.labels import class_count, fitted_labels, label_rule, require_class_weights
-from pyguard_kernels.ops.stand_ins import ignoring_bad_labels
-from pyguard_kernels.runtime import kinds
+from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, stand_in_labels
+from pyguard_kernels.runtime import backend, kinds, pending
 from pyguard_kernels.runtime.casts import refuse_dtype
 
 MEAN = REDUCTIONS.index("mean")
 _LABEL_DTYPES = (torch.int64, torch.uint8)
+# Stand-ins that autograd has saved, so that backward needs none of its own.
+_valid_labels: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 @reads(1, when=lambda scores, target, *_: target.dtype in _LABEL_DTYPES)
@@ -45,7 +47,9 @@ def class_loss(
     if call.is_fused:
         return None
     classes = shape[len(shape) > 1]
-    stand_ins = _labels(call, 1, target, classes, ignore_index)
+    stand_ins = _labels_and_poison(call, target, classes, ignore_index) if reduction else None
+    if call.poison is None:
+        stand_ins = _labels(call, 1, target, classes, ignore_index)
     if reduction != MEAN:
         return stand_ins
     counted = target
@@ -108,7 +112,21 @@ def _kernel_labels(
     return _labels(call, place, target, class_count(scores), ignore_index)
 
 
+def _labels_and_poison(call: Call, target: Tensor, classes: int, ignore_index: int) -> StandIns:
+    """For a reduced loss whose verdict would be pending, one launch does the work of twelve."""
+    if call.in_derivative or call.is_shard or not classes or not pending.defers():
+        return None
+    rule = label_rule(call.op, classes, ignore_index)
+    if (made := stand_in_labels(target, rule)) is None:
+        return None
+    labels, call.poison, is_clean = made
+    _valid_labels.add(labels.untyped_storage())
+    return None if is_clean else {1: labels}
+
+
 def _labels(call: Call, place: int, target: Tensor, classes: int, ignore_index: int) -> StandIns:
+    if call.in_derivative and _valid_labels and _is_valid(target):
+        return None
     rule = label_rule(call.op, classes, ignore_index)
     can_ignore = target.dtype == torch.int64 or 0 <= ignore_index <= 255
     if not classes and not can_ignore:
@@ -117,6 +135,10 @@ def _labels(call: Call, place: int, target: Tensor, classes: int, ignore_index: 
         return None
     labels, _ = ignoring_bad_labels(target, classes, ignore_index if can_ignore else 0)
     return {place: labels.to(target.dtype)}
+
+
+def _is_valid(labels: Tensor) -> bool:
+    return backend.native.is_plain(labels) and labels.untyped_storage() in _valid_labels
 
 
 def _fits(shape: torch.Size, target: Tensor) -> bool:
@@ -168,5 +190,5 @@ def _diagnose(op: str, scores: Tensor, target: Tensor, weight: Tensor | None, ig
         return require_class_weights(op, scores, weight)
     fitted_labels(op, scores, target, weight, ignore)
     if target.dtype != torch.int64 and (target.dtype != torch.uint8 or scores.dim() > 2):
-        ids = Rule(*label_rule(op, class_count(scores), ignore))
+        ids = label_rule(op, class_count(scores), ignore)
         refuse_dtype(target, [torch.int64], op, "target", ids)

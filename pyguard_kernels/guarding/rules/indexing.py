@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule, RuleFields, Where
+from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule, Where
 from pyguard_kernels.diagnosis.message import explain
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding import suspicions
@@ -105,8 +105,8 @@ def one_hot(call: Call, ids: Tensor, num_classes: int = -1) -> StandIns:
     if num_classes != -1 or ids.dtype != torch.int64:
         return None
     origin = "num_classes is inferred"
-    fields: RuleFields = WHOLE, 0, _LARGEST, None, call.op, "input", "label", origin
-    is_valid = call.accepts_worded(ids, fields, _explain_up_to_highest)
+    rule = Rule(WHOLE, 0, _LARGEST, None, call.op, "input", "label", origin)
+    is_valid = call.accepts_worded(ids, rule, _explain_up_to_highest)
     return None if is_valid else {0: ids.clamp(min=0)}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis import structure
-from pyguard_kernels.diagnosis.evidence import WHOLE, RuleFields
+from pyguard_kernels.diagnosis.evidence import WHOLE, Rule
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call
 from pyguard_kernels.guarding.rules.class_losses import MEAN
@@ -98,8 +98,8 @@ def _ctc_labels(
 ) -> StandIns:
     classes = log_probs.shape[-1] if log_probs.dim() in (2, 3) else 0
     used = _used_labels(targets, lengths, blank) if 0 <= blank < classes else None
-    fields: RuleFields = WHOLE, 0, classes - 1, None, call.op, "targets", "label", ""
-    if used is None or call.accepts_worded(used, fields, structure.ctc_explainer(blank)):
+    rule = Rule(WHOLE, 0, classes - 1, None, call.op, "targets", "label")
+    if used is None or call.accepts_worded(used, rule, structure.ctc_explainer(blank)):
         return None
     valid = clamped(used, 0, classes - 1)
     return {place: targets.where(valid == used, valid.to(targets.dtype))}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis import structure
-from pyguard_kernels.diagnosis.evidence import RANGE, RuleFields
+from pyguard_kernels.diagnosis.evidence import RANGE, Rule
 from pyguard_kernels.guarding import suspicions
 from pyguard_kernels.guarding.call import Call, as_computed_with
 from pyguard_kernels.guarding.rules.forms import Numbers, StandIns, changed, reads
@@ -27,14 +27,14 @@ def multinomial(
     if given.dtype not in kinds.FLOATS or given.dim() not in (1, 2) or not given.numel():
         return None
     weights = given
-    fields: RuleFields = RANGE, 0, sys.float_info.max, None, call.op, "input", "value", ""
-    if not call.accepts_worded(as_computed_with(weights), fields, structure.explain_weights):
+    rule = Rule(RANGE, 0, sys.float_info.max, None, call.op, "input")
+    if not call.accepts_worded(as_computed_with(weights), rule, structure.explain_weights):
         weights = weights.where((weights >= 0) & weights.isfinite(), 1)
     # Torch compares, because only it knows whether a denormal counts as positive.
     can_draw = weights.amax(-1) > 0
     explain = partial(structure.explain_zero_rows, weights.shape[-1])
-    fields = RANGE, 1, 1, None, call.op, "input", "value", ""
-    if not call.accepts_worded(can_draw.to(weights.dtype), fields, explain):
+    rule = Rule(RANGE, 1, 1, None, call.op, "input")
+    if not call.accepts_worded(can_draw.to(weights.dtype), rule, explain):
         weights = weights.where(can_draw.unsqueeze(-1), 1)
     if not replacement and 1 < draws <= weights.shape[-1]:
         suspicions.too_few_to_draw(call.op, weights, draws)
@@ -44,7 +44,7 @@ def multinomial(
 @reads(0)
 def assert_async(call: Call, condition: Tensor, *message: str) -> StandIns:
     explain = partial(structure.explain_assertion, "".join(message))
-    fields: RuleFields = RANGE, 1, 1, None, call.op, "input", "value", ""
-    if condition.numel() != 1 or call.accepts_worded(condition.bool(), fields, explain):
+    rule = Rule(RANGE, 1, 1, None, call.op, "input")
+    if condition.numel() != 1 or call.accepts_worded(condition.bool(), rule, explain):
         return None
     return {0: torch.ones_like(condition)}

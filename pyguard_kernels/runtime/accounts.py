@@ -1,0 +1,146 @@
+"""One thread's unread checks and failures, and how far its training step has come."""
+
+import enum
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from torch.amp.grad_scaler import GradScaler
+from torch.nn import Module
+
+from pyguard_kernels.diagnosis.evidence import Facts
+from pyguard_kernels.diagnosis.message import Row
+from pyguard_kernels.diagnosis.report import GuardError
+from pyguard_kernels.runtime import backend, torch_private
+from pyguard_kernels.runtime.buffers import Snapshots
+from pyguard_kernels.runtime.failures import Failures, Rules, read
+from pyguard_kernels.runtime.site import Site
+from pyguard_kernels.runtime.verdicts import Result, Ticket, Verdict, verdict_of
+
+Queued: TypeAlias = tuple[Ticket, Rules, Site]
+
+
+class Mode(enum.IntEnum):
+    """What becomes of a failure. Of nested blocks, the one that holds it longest decides."""
+
+    AT_ONCE = enum.auto()  # raised at the call
+    DEFERRED = enum.auto()  # raised at the thread's next sync point
+    ALL_RANKS = enum.auto()  # held until the ranks agree, and then raised on all
+    SKIPPING = enum.auto()  # held until the optimizer step, which all ranks then drop
+
+
+class Skipper(Protocol):
+    """Whoever opened a skipping block."""
+
+    def saw_call(self, module: Module | None) -> None:
+        """An outermost module, or a compiled graph with parameters, is about to run."""
+
+    def is_training(self) -> bool:
+        """Whether a check that is made now is part of a training step."""
+
+    def saw_step(self, optimizer: object, failure: GuardError | None) -> None:
+        """With a failure the step was dropped. `optimizer` is None if no step followed it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    mode: Mode
+    skipper: Skipper | None = None
+
+
+@dataclass
+class Spoiled:
+    """A failure that has been dealt with, and what could still carry it to the weights."""
+
+    failures: Failures
+    nodes: range  # the numbers of the autograd nodes that were made while it was pending
+    is_whole_step: bool  # so every optimizer is to drop its gradients, once
+    optimizers: set[int] = field(default_factory=set)  # the ids of those that have
+
+
+@dataclass
+class Progress:
+    buffers: Snapshots = field(default_factory=Snapshots)
+    first_node: int = field(default_factory=torch_private.next_node_number)  # of this micro-batch
+    has_backward: bool = False  # gradients have been gathered since the last step or agreement
+    has_optimizer: bool = False
+    is_suspect: bool = False  # after a failure, the next step checks its gradients
+    spoiled: Spoiled | None = None
+    scalers: weakref.WeakSet[GradScaler] = field(default_factory=weakref.WeakSet)
+    idle_scalers: weakref.WeakSet[GradScaler] = field(default_factory=weakref.WeakSet)
+    scaled_losses: list[Result] = field(default_factory=list)  # checks of them before scaling
+    bad_loss: Facts | None = None  # the step's first loss that was not finite
+
+
+class Account:
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        self.blocks: list[Block] = []  # those that this thread opened
+        self.mode = Mode.AT_ONCE
+        self.skipper: Skipper | None = None
+        self.only_queues = False  # a launch goes on the queue, with nothing else to consider
+        self.queue: deque[Queued] = deque()
+        self.failures = Failures()
+        # Another thread has raised these for this one. They still stop this one's own training.
+        self.lent = Failures()
+        self.trains = False  # it has run a backward pass or an optimizer step
+        self.awaits_backward = False  # the queue has a backward kernel's verdict, outside any block
+        self.may_update_by_hand = False  # backward has ended, and no optimizer is known
+        self.progress = Progress()
+        self.lock = threading.RLock()
+
+    def follow(self, block: Block | None) -> None:
+        mode = block.mode if block else Mode.AT_ONCE
+        if (mode is Mode.AT_ONCE) != (self.mode is Mode.AT_ONCE):
+            self.progress, self.trains, self.may_update_by_hand = Progress(), False, False
+            self.lent = Failures()
+        self.mode, self.skipper = mode, block.skipper if block else None
+        self.expect_update_by_hand(self.may_update_by_hand)
+
+    def expect_update_by_hand(self, expects: bool) -> None:
+        self.may_update_by_hand = expects
+        self.only_queues = self.mode in (Mode.DEFERRED, Mode.ALL_RANKS) and not expects
+
+    def is_idle(self) -> bool:
+        return not (self.queue or self.failures or self.lent)
+
+    def note(self, verdict: Verdict, rules: Rules, site: Site, notes: Sequence[Row] = ()) -> bool:
+        """Keeps the failure, if the verdict is one. True if it is not."""
+        report = verdict and read(verdict, rules, site, notes)
+        if report:
+            self.failures.add(report)
+        return not report
+
+    def read_arrived(self) -> None:
+        queue, has_arrived = self.queue, backend.native.has_arrived
+        with self.lock:
+            while queue and has_arrived(queue[0][0]):
+                self._read_oldest()
+
+    def read_all(self) -> None:
+        """Waits for every check. If the context has died, reads what it left."""
+        with self.lock:
+            while self.queue:
+                oldest = self.queue[0]
+                try:
+                    self._read_oldest()
+                except RuntimeError as error:
+                    self.failures.crash = self.failures.crash or error
+                    if self.queue and self.queue[0] is oldest:
+                        self.queue.popleft()
+            self.awaits_backward = False
+
+    def take_failures(self) -> Failures:
+        with self.lock:
+            taken, self.failures = self.failures, Failures()
+        return taken
+
+    def _read_oldest(self) -> None:
+        ticket, rules, site = self.queue[0]
+        verdict = verdict_of(ticket)  # if interrupted, the ticket stays queued
+        self.queue.popleft()
+        if verdict:
+            self.note(verdict, rules, site)

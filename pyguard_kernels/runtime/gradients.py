@@ -1,0 +1,112 @@
+"""Looks for NaN and Inf in what is about to reach the weights: a loss, and then its gradients."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+
+from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule
+from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.diagnosis.training import explain_step
+from pyguard_kernels.runtime import backend, kinds, shards, torch_private
+from pyguard_kernels.runtime.reading import scan
+from pyguard_kernels.runtime.site import locate
+from pyguard_kernels.runtime.verdicts import Result, verdict_of
+
+_IS_FINITE = Rule(FINITE, 0, 0, None, "optimizer step", "gradient")
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def scan_losses(outputs: Iterable[Any]) -> list[Result]:
+    """Starts a check of each that is one number. Any other is an activation."""
+    numbers = (_values_of(t) for t in outputs if isinstance(t, Tensor) and t.numel() == 1)
+    return [scan(t, _IS_FINITE) for t in numbers if t is not None]
+
+
+def first_bad(results: Sequence[Result]) -> Facts | None:
+    return next(filter(None, [verdict_of(result) for result in results]), None)
+
+
+class GradientScan:
+    """Made with one launch for every 96 gradients, and read with one wait."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._results: list[Any] = []
+        self._is_listed = True
+        gradients = tuple(p.grad for p in parameters)
+        if self._scan_list(gradients):
+            return
+        values = tuple(t if t is None else _values_of(t) for t in gradients)
+        if not self._scan_list(values):
+            self._results = [t if t is None else scan(t, _IS_FINITE) for t in values]
+            self._is_listed = False
+
+    def _scan_list(self, tensors: tuple[Tensor | None, ...]) -> bool:
+        try:
+            return backend.native.scan_finite_list(tensors, self._results)
+        except (backend.native.Unserved, backend.native.TooManyDims):
+            first_bad(self._results)
+            self._results.clear()
+            return False
+
+    def first_bad(self) -> tuple[Tensor, Facts] | None:
+        verdicts = [verdict_of(result) for result in self._results]
+        for index, facts in enumerate(verdicts):
+            if facts:
+                return self._parameters[facts.subject if self._is_listed else index], facts
+        return None
+
+
+def report_step(optimizer: Any, parameter: Tensor, facts: Facts, loss: Facts | None) -> Report:
+    name, model = _name_of(parameter)
+    if not name:
+        index = next(i for i, p in enumerate(parameters_of(optimizer)) if p is parameter)
+        name = f"parameters[{index}]"
+    gradient: Any = parameter.grad
+    name = f"{name}.grad" + (".values()" if gradient.layout is not torch.strided else "")
+    rule = _IS_FINITE._replace(name=shards.name_of(gradient, name))
+    return explain_step(rule, facts, model, loss, locate())
+
+
+def _values_of(t: Tensor) -> Tensor | None:
+    """The dense real numbers that this rank holds of `t`, if the kernels can read them."""
+    with torch.no_grad():
+        t = shards.local(t)
+        if t.layout is not torch.strided:
+            t = (t.coalesce() if t.is_sparse else t).values()
+        if t.is_complex():
+            t = torch.view_as_real(t.resolve_conj())
+    is_readable = t.dtype in kinds.FLOATS and not t.is_nested and (t.is_cpu or t.is_cuda)
+    return t if is_readable else None
+
+
+def _name_of(parameter: Tensor) -> tuple[str, str]:
+    """Its path in the largest module that has it, and that module's class.
+
+    A parameter has no link to its module, so this searches the heap. Only a failure pays for that.
+    """
+    name, model = "", ""
+    for module in gc.get_objects():
+        if not issubclass(type(module), Module) or not _is_whole_model(module):
+            continue
+        for path, candidate in module.named_parameters():
+            if candidate is parameter and len(path) > len(name):
+                name, model = path, type(module).__name__
+    return name.replace("_orig_mod.", ""), model
+
+
+def _is_whole_model(module: Module) -> bool:
+    if "training" not in vars(module) or isinstance(
+        module, (DataParallel, DistributedDataParallel)
+    ):
+        return False
+    is_the_compilers = type(module).__module__.startswith("torch.fx.")
+    return not is_the_compilers and torch_private.uncompiled(module) is module

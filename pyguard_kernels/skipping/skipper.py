@@ -1,0 +1,88 @@
+"""`skip_bad_batches()`."""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from torch.nn import Module
+
+from pyguard_kernels.diagnosis.report import GuardError, Report
+from pyguard_kernels.guarding.switch import guard_as_it_is
+from pyguard_kernels.runtime import arguments
+from pyguard_kernels.runtime.accounts import Block, Mode
+from pyguard_kernels.runtime.deferral import opened
+from pyguard_kernels.runtime.ranks import rank_and_world_size
+from pyguard_kernels.skipping.phase import Phase
+
+_MAX_REPORTS = 100
+_log = logging.getLogger("pyguard_kernels")
+
+
+@dataclass
+class Skipped:
+    """The steps that have been dropped. Every rank has the same."""
+
+    count: int = 0
+    reports: list[Report] = field(default_factory=list)  # the first of each of the latest steps
+
+
+def skip_bad_batches(limit: int = 10) -> AbstractContextManager[Skipped]:
+    """Logs and drops each optimizer step that met a failure or a gradient that is not finite.
+
+    Put it around a whole run, on every rank. It turns the guard on. It raises `GuardError` once
+    `limit` steps in a row have been dropped, and for a failure outside training.
+    """
+    limit = arguments.integer(limit, "skip_bad_batches", "limit")
+    if limit < 1:
+        raise ValueError(f"skip_bad_batches: limit must be at least 1, and is {limit}")
+    return _skipping(_Skipper(limit))
+
+
+@contextmanager
+def _skipping(skipper: "_Skipper") -> Iterator[Skipped]:
+    try:
+        with guard_as_it_is(), opened(Block(Mode.SKIPPING, skipper)):
+            yield skipper.skipped
+    finally:
+        skipper.log_summary()
+
+
+class _Skipper:
+    def __init__(self, limit: int) -> None:
+        self.skipped = Skipped()
+        self._limit, self._steps, self._is_logging = limit, 0, True
+        self._phase = Phase()
+        self._in_a_row: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def saw_call(self, module: Module | None) -> None:
+        self._phase.saw_call(module)
+
+    def is_training(self) -> bool:
+        return self._phase.is_training()
+
+    def saw_step(self, optimizer: object, failure: GuardError | None) -> None:
+        self._steps += 1
+        if failure is None:
+            self._in_a_row.pop(optimizer, None)
+            return
+        assert failure.report is not None
+        self.skipped.count += 1
+        self.skipped.reports[:] = [*self.skipped.reports, failure.report][-_MAX_REPORTS:]
+        if optimizer is None:  # no other rank knows of it
+            _log.warning("pyguard dropped the run's last, unfinished step: %s", failure)
+            return
+        self._is_logging = not rank_and_world_size()[0]
+        self._in_a_row[optimizer] = in_a_row = self._in_a_row.get(optimizer, 0) + 1
+        if in_a_row >= self._limit:
+            del self._in_a_row[optimizer]
+            reason = f"skip_bad_batches: dropped {in_a_row} step(s) in a row, which is its limit"
+            raise GuardError(f"{reason}. The last met this:\n{failure}", failure.report)
+        if self._is_logging:
+            _log.warning("pyguard dropped step %d: %s", self._steps, failure)
+
+    def log_summary(self) -> None:
+        if self._steps and self._is_logging:
+            level = logging.WARNING if self.skipped.count else logging.INFO
+            _log.log(level, "pyguard dropped %d of %d steps", self.skipped.count, self._steps)
