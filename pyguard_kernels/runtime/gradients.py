@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule
 from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.diagnosis.training import explain_step
-from pyguard_kernels.runtime import backend, kinds, shards, torch_private
+from pyguard_kernels.runtime import backend, failures, kinds, shards, torch_private
 from pyguard_kernels.runtime.reading import scan
 from pyguard_kernels.runtime.site import locate
 from pyguard_kernels.runtime.verdicts import Result, verdict_of
@@ -73,7 +74,10 @@ def report_step(optimizer: Any, parameter: Tensor, facts: Facts, loss: Facts | N
     gradient: Any = parameter.grad
     name = f"{name}.grad" + (".values()" if gradient.layout is not torch.strided else "")
     rule = _IS_FINITE._replace(name=shards.name_of(gradient, name))
-    return explain_step(rule, facts, model, loss, locate())
+    report = explain_step(rule, facts, model, loss, locate())
+    # A gradient's rows are no samples, so where it is bad says nothing about them.
+    unplaced = replace(facts, shape=(), positions=[], last_position=None)
+    return failures.annotate(report, rule, unplaced)
 
 
 def _values_of(t: Tensor) -> Tensor | None:

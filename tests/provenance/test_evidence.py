@@ -162,3 +162,20 @@ def test_a_nan_that_the_model_made_is_not_blamed_on_missing_values():
         pg.check_finite(batch[0])
 
     assert not first_report(read_ahead(DataLoader(samples, 4)), step).samples
+
+
+@pytest.mark.filterwarnings("ignore::pyguard_kernels.GuardWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_each_dropped_step_names_its_own_sample_in_every_epoch(workers):
+    model = nn.Conv2d(3, 5, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    samples = zip(images(bad=(9,)), masks(12, bad=(2, 5), side=24).astype(int), strict=True)
+    loader = DataLoader(list(samples), 2, num_workers=workers)
+    with pg.skip_bad_batches() as skipped:
+        for _ in range(2):
+            for pixels, labels in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(pixels), labels).backward()
+                optimizer.step()
+    found = [[(s.index, s.is_certain) for s in report.samples] for report in skipped.reports]
+    assert found == [[(2, True)], [(5, True)], [(9, False)]] * 2
