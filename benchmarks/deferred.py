@@ -32,7 +32,7 @@ def python_share() -> float:
     stand_ins = {
         "holds_labels": lambda t, n, ignore_index: False,  # as for any CUDA tensor
         "scan": {labels: 1}.get,  # a ticket
-        "has_arrived": bool,  # so that each call also retires one check
+        "has_arrived": bool,  # so that every check is also read, within the timing
         "take": {}.get,  # clean
     }
     backend.native = types.SimpleNamespace(**{**vars(_native), **stand_ins})

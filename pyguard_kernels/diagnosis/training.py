@@ -6,6 +6,11 @@ from pyguard_kernels.diagnosis.numbers import show
 from pyguard_kernels.diagnosis.report import Report
 
 _WATCH = "`pyguard run --watch` or `with pg.watch(model):` names the module where a NaN begins."
+BUFFERS_KEEP_NAN: Row = (
+    "note",
+    "a batch norm that this NaN passed through in training keeps it in its running\n"
+    "statistics. Inside pg.deferred() or pg.skip_bad_batches() such buffers are put back.",
+)
 
 
 def explain_loss(facts: Facts, where: Where) -> Report:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -14,7 +14,7 @@ from pyguard_kernels.runtime.accounts import Account, Block, Mode
 from pyguard_kernels.runtime.failures import Failures, Rules
 from pyguard_kernels.runtime.site import Site
 from pyguard_kernels.runtime.torch_private import current_graph_task
-from pyguard_kernels.runtime.verdicts import Ticket, verdict_of
+from pyguard_kernels.runtime.verdicts import Result, Ticket, is_in_flight, verdict_of
 
 
 class Ledger:
@@ -25,7 +25,7 @@ class Ledger:
     def forget_everything(self) -> None:
         """For a forked child, which can read none of its parent's launches."""
         self.lock = threading.RLock()
-        self.unwanted = Account()  # launches that must be read, though no verdict of theirs counts
+        self._unwanted: deque[Ticket] = deque()
         self._thread = threading.local()
         self._accounts: list[Account] = []
         self._blocks: dict[Block, Account] = {}
@@ -88,6 +88,14 @@ class Ledger:
     def capture(self, ticket: Ticket, rules: Rules, site: Site) -> None:
         self._captured[ticket] = rules, site, self.current()
 
+    def disregard(self, results: Iterable[Result], waits: bool = False) -> None:
+        """Their verdicts do not count, but the extension keeps a failure until it is read."""
+        with self.lock:
+            unwanted = self._unwanted
+            unwanted.extend(filter(is_in_flight, results))
+            while unwanted and (waits or backend.native.has_arrived(unwanted[0])):
+                verdict_of(unwanted.popleft())
+
     def accounts(self) -> list[Account]:
         return self._accounts
 
@@ -135,8 +143,8 @@ class Ledger:
             self._lend(failures, helper)
         if can_wait and self._captured:
             self._read_replays(account)
-        if can_wait and is_flush:
-            self.unwanted.read_all()
+        if can_wait and is_flush and not account.failures.crash:
+            self.disregard((), waits=True)
 
     def _read_replays(self, account: Account) -> None:
         """No one can tell which thread replayed a graph, so the first to ask gets its failure."""

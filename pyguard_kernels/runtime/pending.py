@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
+from pyguard_kernels.diagnosis.evidence import Facts
+from pyguard_kernels.diagnosis.message import Row
+from pyguard_kernels.diagnosis.training import BUFFERS_KEEP_NAN
 from pyguard_kernels.runtime import backend, hooks, sync_points, torch_private
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Rules, as_error, as_rule, read
@@ -59,7 +62,8 @@ def settle_all(results: Sequence[Result], rules: Rules, wait: bool = False) -> b
     if len(account.queue) >= _READ_FROM:
         account.read_arrived()
     if has_failed and account.mode is Mode.DEFERRED:
-        sync_points.raise_own(account)
+        # An op that is stopped at its call has spoiled nothing, and its caller may go on.
+        sync_points.raise_own(account, has_run=account.failures.count > len(results))
     return is_clean and not has_failed
 
 
@@ -68,9 +72,8 @@ def settle_in_backward(result: Result, rules: Rules, owner: Account | None) -> N
 
     With no owner the verdict does not count.
     """
-    if owner is None and is_in_flight(result):
-        ledger.unwanted.queue.append((result, rules, []))
-        ledger.unwanted.read_arrived()
+    if owner is None and not is_captured(result):
+        ledger.disregard([result])
     elif owner and is_in_flight(result) and ledger.current().mode is Mode.AT_ONCE:
         owner.queue.append((result, rules, record_site()))
         owner.awaits_backward = True
@@ -135,9 +138,14 @@ def _settle_now(account: Account, results: Sequence[Result], rules: Rules) -> bo
         account.read_all()
         _raise_what_has_arrived(account)
     for verdict in verdicts:
-        if verdict and (report := read(verdict, rules, None)):
+        if verdict and (report := read(verdict, rules, None, _notes_on(verdict, rules, account))):
             raise as_error([report])
     return True
+
+
+def _notes_on(facts: Facts, rules: Rules, account: Account) -> list[Row]:
+    is_from_a_model = facts.nan and as_rule(rules[facts.subject]).role == "logit"
+    return [BUFFERS_KEEP_NAN] if is_from_a_model and account.mode is Mode.AT_ONCE else []
 
 
 def _verdict_or_keep(account: Account, result: Result, rules: Rules) -> Verdict:

@@ -9,11 +9,16 @@ from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.ranks import gather_from_ranks
 
 
-def raise_own(account: Account, is_certain: bool = False) -> None:
-    """Raises the failures that have been read, without asking other ranks."""
+def raise_own(account: Account, is_certain: bool = False, has_run: bool = True) -> None:
+    """Raises the failures that have been read, without asking other ranks.
+
+    `is_certain` is as in `restore_buffers`. `has_run` says that an op went on with bad values.
+    """
     if failures := account.take_failures():
         if not failures.crash:  # nothing can be undone on a dead context
             recovery.undo_batch(account, failures, is_certain)
+        if not has_run and (spoiled := account.progress.spoiled):
+            spoiled.nodes = range(0)
         raise failures.as_error()
 
 

@@ -49,23 +49,21 @@ class _Pass:
     def run(self, engine: Function, is_last: bool) -> Any:
         """`is_last` is false for a derivative that is itself part of the forward pass."""
         account, progress = self.account, self.account.progress
-        self._begin()
         losses, progress.scaled_losses = progress.scaled_losses, []
         if ledger.guards and self._accumulates and not losses:
             losses = gradients.scan_losses(self._outputs)
         try:
-            with ledger.running_backward(account, self.roots):
-                result = engine()
-        except Exception as error:
-            if account.mode is not Mode.AT_ONCE:
-                ledger.gather(account)
-                if account.failures or isinstance(error, GuardError):
-                    self._discard()
+            self._begin()
+            result = self._run_engine(engine)
+        except BaseException:
+            ledger.disregard(losses)
             raise
         progress.has_backward |= self._accumulates
-        bad_loss = gradients.first_bad(losses)
-        if account.mode is not Mode.AT_ONCE:
-            self._end(is_last)
+        try:
+            bad_loss = gradients.first_bad(losses)
+        finally:  # if the context has died, the report of what killed it comes first
+            if account.mode is not Mode.AT_ONCE:
+                self._end(is_last)
         progress.bad_loss = progress.bad_loss or bad_loss
         if bad_loss and account.mode is not Mode.SKIPPING and not account.failures:
             where = locate()
@@ -73,6 +71,18 @@ class _Pass:
                 _warned_at.add(where.frames)
                 warn(explain_loss(bad_loss, where), where)
         return result
+
+    def _run_engine(self, engine: Function) -> Any:
+        account = self.account
+        try:
+            with ledger.running_backward(account, self.roots):
+                return engine()
+        except Exception as error:
+            if account.mode is not Mode.AT_ONCE:
+                ledger.gather(account)
+                if account.failures or isinstance(error, GuardError):
+                    self._discard()
+            raise
 
     def _begin(self) -> None:
         account, progress = self.account, self.account.progress

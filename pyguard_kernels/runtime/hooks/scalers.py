@@ -43,6 +43,7 @@ def _scale(original: Function, scaler: GradScaler, *args: Any, **kwargs: Any) ->
 
 
 def _unscale(original: Function, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    """Followed only so that the scaler is known, if its loss was scaled before the block."""
     return original(scaler, *args, **kwargs)
 
 
