@@ -1,6 +1,6 @@
 """The extension built from csrc/python/."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import Any, TypeAlias
 
@@ -43,12 +43,14 @@ def wait_for_replays() -> None: ...
 # (ticket, first failure, how many replays failed, whether the graph is gone)
 def take_replayed() -> Sequence[tuple[_Ticket, _Findings | None, int, bool]]: ...
 
-# The losses fill tensors that the caller allocates. `partials` is float64 of `partials_size`.
+# The losses fill tensors that the caller allocates. On CUDA they ask `borrow` for so many
+# float64 values to work in.
 class Unreadable(ValueError): ...
 
 saved_header_size: int  # `saved` holds this many values, and two for each position
 
-def partials_size(input: Tensor, /) -> int: ...
+_Borrow: TypeAlias = Callable[[int], Tensor]
+
 def cross_entropy_forward(
     input: Tensor,
     target: Tensor,
@@ -59,7 +61,7 @@ def cross_entropy_forward(
     allow_nonfinite: bool,
     saved: Tensor,
     loss: Tensor,
-    partials: Tensor | None,
+    borrow: _Borrow,
     /,
 ) -> _Result: ...
 def cross_entropy_backward(
@@ -75,20 +77,52 @@ def cross_entropy_backward(
     /,
 ) -> _Result: ...  # a failure means that the logits are no longer the forward pass's
 
-# `operands` is (input, target, weight, pos_weight), all of one shape.
-def binary_cross_entropy_forward(
-    operands: tuple[Tensor | None, ...],
-    from_logits: bool,
-    reduction: int,
-    allow_nonfinite: bool,
+# `scoring` is an ops.fused_segmentation.Scoring, and `saved` holds the header alone.
+def segmentation_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    scoring: tuple[Any, ...],
+    saved: Tensor,
     loss: Tensor,
-    partials: Tensor | None,
+    sums: Tensor | None,
+    counts: Tensor | None,
+    early_gradient: Tensor | None,
+    borrow: _Borrow,
     /,
 ) -> _Result: ...
-def binary_cross_entropy_backward(
+def segmentation_backward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    scoring: tuple[Any, ...],
+    saved: Tensor,
+    upstream: Tensor,
+    of_sums: Tensor | None,
+    gradient: Tensor,
+    borrow: _Borrow,
+    /,
+) -> _Result: ...
+
+# `operands` is (input, target, weight, extra), all of one shape, and `term` an ops.pointwise.Term.
+# With class ids, `ids` is the target as it was given, and `extra` numbers the classes.
+def pointwise_forward(
     operands: tuple[Tensor | None, ...],
-    from_logits: bool,
+    term: tuple[Any, ...],
+    ids: Tensor | None,
     reduction: int,
+    allow_nonfinite: bool,
+    counted: Tensor | None,
+    loss: Tensor,
+    borrow: _Borrow,
+    /,
+) -> _Result: ...
+def pointwise_backward(
+    operands: tuple[Tensor | None, ...],
+    term: tuple[Any, ...],
+    ids: Tensor | None,
+    reduction: int,
+    counted: Tensor | None,
     upstream: Tensor,
     gradient: Tensor,
     /,

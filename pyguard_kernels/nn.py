@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyguard_kernels import ops
 
-__all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "Embedding", "NLLLoss"]
+__all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "DiceLoss", "Embedding", "NLLLoss"]
 
 
 class _MayAllowNonfinite:
@@ -17,6 +17,14 @@ class _MayAllowNonfinite:
 
 
 class CrossEntropyLoss(_MayAllowNonfinite, torch.nn.CrossEntropyLoss):
+    upsample = align_corners = False  # for a module that was pickled without them
+
+    def __init__(
+        self, *args: Any, upsample: bool = False, align_corners: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.upsample, self.align_corners = upsample, align_corners
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return ops.safe_cross_entropy(
             input,
@@ -26,7 +34,28 @@ class CrossEntropyLoss(_MayAllowNonfinite, torch.nn.CrossEntropyLoss):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
             allow_nonfinite=self.allow_nonfinite,
+            upsample=self.upsample,
+            align_corners=self.align_corners,
         )
+
+
+class DiceLoss(torch.nn.Module):
+    """`safe_dice_loss` with its keyword arguments, of which `weight` is a buffer."""
+
+    weight: Tensor | None
+
+    def __init__(self, *, weight: Tensor | None = None, **options: Any) -> None:
+        super().__init__()
+        if unknown := options.keys() - (ops.safe_dice_loss.__kwdefaults__ or {}).keys():
+            raise TypeError(f"DiceLoss has no option {min(unknown)!r}")
+        self.register_buffer("weight", weight)
+        self.options = options
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.safe_dice_loss(input, target, weight=self.weight, **self.options)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
 
 
 class NLLLoss(torch.nn.NLLLoss):

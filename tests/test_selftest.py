@@ -89,7 +89,7 @@ BREAKS = [
     ("checks, lists", "scan_finite_list", blind_past_one_launch, "were missed"),
     ("cross entropy, planes", "cross_entropy_backward", off_by_a_thousandth, "gradient["),
     ("cross entropy, short rows", "cross_entropy_forward", declining, "did not run"),
-    ("BCE, flat", "binary_cross_entropy_backward", off_by_a_thousandth, "gradient[36, 138]"),
+    ("BCE, flat", "pointwise_backward", off_by_a_thousandth, "gradient[36, 138]"),
 ]
 
 

@@ -37,7 +37,10 @@ def main() -> None:
         "PYGUARD_EMULATOR": str(emulator.build(folder / "emulator", FLAGS)),
         "PYGUARD_EXAMPLES": examples,
     }
-    tests = [Path("tests", name).resolve() for name in ("checks", "ops", "runtime/test_graphs.py")]
+    tests = [
+        Path("tests", name).resolve()
+        for name in ("checks", "ops", "segmentation", "runtime/test_graphs.py")
+    ]
     script = (
         f"import sys, pytest, pyguard_kernels as pg; assert pg.__path__ == [{str(package)!r}]; "
         "sys.exit(pytest.main())"

@@ -90,6 +90,21 @@ inline Predicate whole_floats_in(Format format, double low, double high,
   return predicate;
 }
 
+inline Predicate class_ids(DType dtype, int64_t classes, std::optional<int64_t> ignore) {
+  const Format format = format_of(dtype);
+  if (!format.is_float()) return integers_in(dtype, 0, classes - 1, ignore);
+  return whole_floats_in(format, 0, classes - 1, ignore);
+}
+
+// Values in [0, 1], give or take `slack`. Only a Tally heeds the ignored value of floats.
+inline Predicate soft_targets(DType dtype, double slack, std::optional<int64_t> ignore) {
+  const Format format = format_of(dtype);
+  if (!format.is_float()) return integers_in(dtype, 0, 1, ignore);
+  Predicate predicate = whole_floats_in(format, -slack, 1 + slack, ignore);
+  predicate.whole_floats = false;
+  return predicate;
+}
+
 // Rejects finite values beyond +-limit. Each interval starts at an infinity and runs through the
 // NaNs into the small values of the other sign.
 inline Predicate floats_not_overflowing(Format format, double limit) {

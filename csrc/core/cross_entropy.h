@@ -18,6 +18,17 @@ struct ClassScores {
   PG_INLINE bool has_adjacent_positions() const {
     return rows.layout.stride[0] == format_of(rows.dtype).bytes;
   }
+  // By its row-major position in the whole tensor.
+  static PG_INLINE const char* element(const Operand& rows, int64_t class_stride, int64_t position,
+                                       int classes, int64_t per_item) {
+    const int64_t plane = divide_nonnegative(position, per_item);
+    const int64_t item = divide_nonnegative(plane, classes);
+    return rows.at(item * per_item + (position - plane * per_item)) +
+           (plane - item * classes) * class_stride;
+  }
+  PG_INLINE const char* element(int64_t position, int classes, int64_t per_item) const {
+    return element(rows, class_stride, position, classes, per_item);
+  }
   // One flat run of whole rows.
   PG_INLINE bool is_row_major(int classes) const {
     return has_adjacent_classes() &&
@@ -120,6 +131,8 @@ struct CrossEntropy {
     return sum;
   }
 
+  PG_INLINE bool may_be_empty() const { return true; }
+
   PG_INLINE Conclusion conclude(const Totals& totals, double weight_sum) const {
     if (totals.suspects >> kTarget & 1) return {Verdict::kRejected, kTarget};
     if (totals.suspects && !loss.allow_nonfinite) {
@@ -160,9 +173,7 @@ struct CrossEntropy {
   PG_INLINE const char* address_of(int subject, int64_t position) const {
     if (subject != kLogits)
       return subject == kTarget ? target.at(position) : weight_address(position);
-    const int64_t plane = position / positions_per_item;
-    return logits.rows.at(plane / classes * positions_per_item + position % positions_per_item) +
-           plane % classes * logits.class_stride;
+    return logits.element(position, classes, positions_per_item);
   }
 
   PG_INLINE bool has_bad_loss(int64_t position) const {

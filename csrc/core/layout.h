@@ -18,21 +18,20 @@ struct Layout {
     int dim = 0;
     PG_NO_UNROLL
     for (; dim < ndim - 1; ++dim) {
-      // 64-bit division is a long subroutine on a GPU.
-      const int64_t outer =
-          (index | size[dim]) >> 32 ? index / size[dim] : uint32_t(index) / uint32_t(size[dim]);
+      const int64_t outer = divide_nonnegative(index, size[dim]);
       total += (index - outer * size[dim]) * stride[dim];
       index = outer;
     }
     return total + index * stride[dim];
   }
 
-  // The inverse of offset(), where the offsets are a permutation of the indices.
+  // The inverse of offset(), for offsets that are positions. A broadcast dimension gets index 0.
   PG_INLINE int64_t index_of(int64_t offset) const {
     int64_t index = 0;
     PG_NO_UNROLL
     for (int dim = ndim - 1; dim >= 0; --dim)
-      index = index * size[dim] + (size[dim] > 1 ? offset / stride[dim] % size[dim] : 0);
+      index =
+          index * size[dim] + (size[dim] > 1 && stride[dim] ? offset / stride[dim] % size[dim] : 0);
     return index;
   }
 

@@ -82,4 +82,9 @@ PG_INLINE V greater(V a, V b) {
 
 PG_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// 64-bit division is a long subroutine on a GPU.
+PG_INLINE int64_t divide_nonnegative(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
+
 }  // namespace pg

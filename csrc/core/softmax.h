@@ -33,12 +33,14 @@ struct RunningSoftmax {
     return {splat<V>(sizeof(Real) == 4 ? -double{FLT_MAX} : -DBL_MAX), V{}, V{}, V{}};
   }
 
-  // Call before adding any logit above the present max.
-  PG_INLINE void raise(V candidate) {
+  // Call before adding any logit above the present max. It returns what the sum was scaled by.
+  PG_INLINE V raise(V candidate) {
     const V raised = greater(candidate, max);
-    sum *= Math::exp_nonpositive(max - raised);
+    const V scale = Math::exp_nonpositive(max - raised);
+    sum *= scale;
     if constexpr (kSmooth) spread += weight != 0 ? weight * (raised - max) : V{};
     max = raised;
+    return scale;
   }
 
   PG_INLINE void add(V logit) { sum += Math::exp_nonpositive(logit - max); }
@@ -77,9 +79,13 @@ struct RunningSoftmax {
   // The sum is at least 1, unless the row is all -inf or holds a NaN or +inf.
   PG_INLINE V log_sum() const { return sum >= 0.5f ? Math::log(sum) : not_a_number<V>(); }
 
+  PG_INLINE V plain_loss(V log_sum, V label_logit, V label_weight) const {
+    return label_weight * ((max - label_logit) + log_sum);
+  }
+
   template <class Real>
   PG_INLINE V loss(V log_sum, V label_logit, V label_weight, Smoothing<Real> smoothing) const {
-    const V plain = label_weight * ((max - label_logit) + log_sum);
+    const V plain = plain_loss(log_sum, label_logit, label_weight);
     if constexpr (kSmooth)
       return smoothing.keep * plain + smoothing.share * (spread + weight * log_sum);
     return plain;
@@ -99,10 +105,18 @@ struct SoftmaxGradient {
             splat<V>(total_weight)};
   }
 
-  // The 1 is subtracted here, in full precision: p = 0.999 would round to 1 in bfloat16.
+  PG_INLINE V probability_of(V logit) const {
+    return Math::exp_nonpositive((logit - max) - log_sum);
+  }
+
   template <bool kSmooth, class Mask>
   PG_INLINE V at(V logit, Mask is_label, V class_weight) const {
-    const V probability = Math::exp_nonpositive((logit - max) - log_sum);
+    return from<kSmooth>(probability_of(logit), is_label, class_weight);
+  }
+
+  // The 1 is subtracted here, in full precision: p = 0.999 would round to 1 in bfloat16.
+  template <bool kSmooth, class Mask>
+  PG_INLINE V from(V probability, Mask is_label, V class_weight) const {
     const V gradient = of_label * (is_label ? probability - 1 : probability);
     if constexpr (kSmooth)
       return gradient + of_class_weight * (total_weight * probability - class_weight);

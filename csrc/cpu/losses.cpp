@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "cpu/isa.h"
-#include "cpu/parallel.h"
+#include "cpu/outcome.h"
 
 namespace pg::cpu {
 namespace {
@@ -44,7 +44,7 @@ Tasks tasks_of(const CrossEntropy& problem) {
           ceil_div(greater(size, lesser<int64_t>(problem.positions / 8, 2048)), step) * step};
 }
 
-Tasks tasks_of(const BinaryCrossEntropy& problem) { return {problem.count, kTaskElements}; }
+Tasks tasks_of(const Pointwise& problem) { return {problem.count, kTaskElements}; }
 
 template <class Loss>
 Totals add_up(const Loss& problem, Forward<Loss>* kernel, int threads) {
@@ -52,38 +52,15 @@ Totals add_up(const Loss& problem, Forward<Loss>* kernel, int threads) {
       threads, [&](int64_t begin, int64_t count) { return kernel(problem, begin, count); });
 }
 
-template <class Loss>
-Outcome outcome_of(const Loss& problem, Conclusion conclusion, int threads) {
-  Outcome outcome{conclusion.verdict, conclusion.subject, {}};
-  outcome.findings.clear();
-  if (!conclusion.needs_findings()) return outcome;
-  const Evidence evidence = problem.evidence(conclusion.subject);
-  outcome.findings = describe_in_parts(evidence.extent, threads, [&](int64_t begin, int64_t count) {
-    Findings findings;
-    findings.clear();
-    for (int64_t index = begin; index < begin + count; ++index) {
-      const Exhibit exhibit = problem.template exhibit<ScalarMath>(conclusion.subject, index);
-      if (!exhibit.address) continue;
-      const uint64_t bits = load_value_bits(exhibit.address, evidence.dtype);
-      if (findings.tally.add(bits, format_of(evidence.dtype), evidence.predicate, findings))
-        findings.locate({exhibit.position, bits});
-    }
-    return findings;
-  });
-  return outcome;
-}
-
 }  // namespace
 
 Outcome forward(const CrossEntropy& problem, int threads) {
-  const Totals totals = add_up(problem, kernels().cross_entropy_forward, threads);
-  const double weight_sum = problem.needs_weight_sum(totals) ? problem.sum_weights(0, 1) : 0;
-  problem.store(totals, weight_sum);
-  return outcome_of(problem, problem.conclude(totals, weight_sum), threads);
+  return finish_class_loss(problem, add_up(problem, kernels().cross_entropy_forward, threads),
+                           threads);
 }
 
-Outcome forward(const BinaryCrossEntropy& problem, int threads) {
-  const Totals totals = add_up(problem, kernels().binary_cross_entropy_forward, threads);
+Outcome forward(const Pointwise& problem, int threads) {
+  const Totals totals = add_up(problem, kernels().pointwise_forward, threads);
   problem.store(totals);
   return outcome_of(problem, problem.conclude(totals), threads);
 }
@@ -96,8 +73,8 @@ Outcome backward(const CrossEntropy& problem, const ClassScores& gradient, int t
   return outcome_of(problem, problem.conclude_backward(fingerprint), threads);
 }
 
-void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int threads) {
-  const auto kernel = kernels().binary_cross_entropy_backward;
+void backward(const Pointwise& problem, const Operand& gradient, int threads) {
+  const auto kernel = kernels().pointwise_backward;
   tasks_of(problem).run(threads, [&](int64_t, int64_t begin, int64_t count) {
     kernel(problem, gradient, begin, count);
   });

@@ -7,8 +7,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/binary_cross_entropy.h"
-#include "core/cross_entropy.h"
+#include "core/pointwise.h"
+#include "core/segmentation.h"
 #include "core/subject.h"
 
 namespace pg::cuda {
@@ -60,11 +60,22 @@ struct Partials {
 
 Ticket forward(const CrossEntropy& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects);
-Ticket forward(const BinaryCrossEntropy& problem, Partials* partials, Stream stream,
+Ticket forward(const Pointwise& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects);
 Ticket backward(const CrossEntropy& problem, const ClassScores& gradient, Stream stream,
                 std::vector<Subject> subjects);
-void backward(const BinaryCrossEntropy& problem, const Operand& gradient, Stream stream);
+
+// Its forward pass needs so many doubles after `partials`, and its backward pass so many as
+// `spare`.
+int64_t spare_doubles(const Segmentation& problem);
+int64_t spare_doubles_of_backward(const Segmentation& problem);
+Ticket forward(const Segmentation& problem, Partials* partials, Stream stream,
+               std::vector<Subject> subjects);
+// With a resize the gradient is contiguous Reals.
+Ticket backward(const Segmentation& problem, const ClassScores& gradient, void* spare,
+                Stream stream, std::vector<Subject> subjects);
+
+void backward(const Pointwise& problem, const Operand& gradient, Stream stream);
 
 // The ticket that must arrive before another launch finds a free slot, or 0.
 Ticket ticket_in_the_way();

@@ -8,15 +8,27 @@ namespace pg::cuda {
 
 inline constexpr int kWarp = 32;
 
-template <class T>
-__device__ __forceinline__ T shuffle_xor(const T& value, int distance) {
+template <class T, class Shuffle>
+__device__ __forceinline__ T shuffle_words(const T& value, Shuffle shuffle) {
   struct Words {
     uint32_t at[sizeof(T) / 4];
   };
   Words words = bit_cast<Words>(value);
   PG_UNROLL
-  for (uint32_t& word : words.at) word = __shfl_xor_sync(0xffffffffu, word, distance);
+  for (uint32_t& word : words.at) word = shuffle(word);
   return bit_cast<T>(words);
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(const T& value, int distance) {
+  return shuffle_words(value,
+                       [=](uint32_t word) { return __shfl_xor_sync(0xffffffffu, word, distance); });
+}
+
+// The next lane's value. The last lane gets its own.
+template <class T>
+__device__ __forceinline__ T shuffle_down(const T& value) {
+  return shuffle_words(value, [](uint32_t word) { return __shfl_down_sync(0xffffffffu, word, 1); });
 }
 
 template <class T>

@@ -1,11 +1,10 @@
 // One launch: reads each logit once more and writes its gradient. A position that is not counted
 // gets zeros. The incoming gradient is read on the device, so nothing waits. The last block to
 // finish publishes whether the logits still had the forward pass's fingerprint.
-#include "cuda/collectives.cuh"
 #include "cuda/fingerprint.cuh"
 #include "cuda/math.cuh"
 #include "cuda/planes.cuh"
-#include "cuda/report.cuh"
+#include "cuda/verify.cuh"
 
 namespace pg::cuda {
 namespace {
@@ -15,8 +14,6 @@ constexpr int kLoads = 4;  // packets or planes in flight for each thread
 constexpr int kMostTileRows = 512;
 // Of planes. Splitting the classes keeps small images parallel.
 constexpr int kClassesPerBlock = 32;
-// Enough waves to even out the last one, and few enough that each block's atomic is nothing.
-constexpr int kMostBlocks = 1 << 14;
 
 template <class Real>
 struct Position {
@@ -42,20 +39,6 @@ __device__ __forceinline__ Position<Real> make_position(const CrossEntropy& prob
               max, magnitude(log_sum), upstream, problem.weight_of<Real>(greater(label, 0)),
               problem.total_weight<Real>(), problem.smoothing<Real>()),
           label, position_key(position)};
-}
-
-// Every thread of the grid calls it, last of all.
-__device__ __forceinline__ void hand_in_print(const CrossEntropy& problem, uint32_t print,
-                                              const Receipt& receipt) {
-  print = sum_team(print, blockDim.x);
-  if (threadIdx.x != 0) return;
-  // The sum and the count are one word, so they need no fence.
-  const Word mine = Word{print} << 32 | 1;
-  const Word all = atomicAdd(&receipt.scratch->handed_in, mine) + mine;
-  if (uint32_t(all) != gridDim.x * gridDim.y) return;
-  store_relaxed(&receipt.scratch->handed_in, 0);
-  const Conclusion conclusion = problem.conclude_backward(all >> 32);
-  publish(receipt, {conclusion.verdict, conclusion.subject}, nullptr);
 }
 
 template <class T, bool kSmooth, bool kPackets>
@@ -224,15 +207,15 @@ void backward_as(const CrossEntropy& problem, const ClassScores& gradient, Strea
     tiling.classes = lesser(classes, kTileElements);
     tiling.pieces = ceil_div(classes, tiling.classes);
     tiling.tiles = ceil_div(problem.positions, tiling.rows) * tiling.pieces;
-    return launch(backward_rows<T, kSmooth>, grid_for(tiling.tiles, kMostBlocks), kRowThreads,
-                  stream, problem, gradient, tiling, receipt);
+    return launch(backward_rows<T, kSmooth>, grid_for(tiling.tiles, kMostVerifyingBlocks),
+                  kRowThreads, stream, problem, gradient, tiling, receipt);
   }
   const int slices =
       lesser<int64_t>(ceil_div(classes, kClassesPerBlock), 65535);  // CUDA's limit on gridDim.y
   const int classes_per_block = ceil_div(classes, slices);
   const auto launch_tiles = [&](auto kernel, int positions_per_thread) {
     const int tile = kPlaneThreads * positions_per_thread;
-    const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMostBlocks / slices),
+    const dim3 grid(grid_for(ceil_div(problem.positions, tile), kMostVerifyingBlocks / slices),
                     ceil_div(classes, classes_per_block));
     launch(kernel, grid, kPlaneThreads, stream, problem, gradient, classes_per_block, receipt);
   };

@@ -24,9 +24,9 @@ __device__ __forceinline__ void store_partial(const Totals& mine, Partials* part
 }
 
 // Every thread of the block calls it, and every block gets the same answer.
-template <class Loss>
-__device__ __forceinline__ bool foresees_findings(const Partials& partials, unsigned count) {
-  int signs = std::is_same_v<Loss, CrossEntropy> ? 0 : Partials::kHasWeight;
+__device__ __forceinline__ bool foresees_findings(const Partials& partials, unsigned count,
+                                                  bool may_be_empty) {
+  int signs = may_be_empty ? 0 : Partials::kHasWeight;
   PG_UNROLL
   for (unsigned first = 0; first < Partials::kMost; first += kConcludeThreads)
     signs |= partials.signs[lesser(first + threadIdx.x, count - 1)];
@@ -88,13 +88,13 @@ __global__ void __launch_bounds__(kConcludeThreads, kConcludeBlocksPerMultiproce
     conclude(const __grid_constant__ Loss problem, const Partials* partials, unsigned count,
              const __grid_constant__ Receipt receipt) {
   const bool leads = blockIdx.x == 0;
-  if (!leads && !foresees_findings<Loss>(*partials, count)) return;
+  if (!leads && !foresees_findings(*partials, count, problem.may_be_empty())) return;
   Totals totals{};
   for (unsigned i = threadIdx.x; i < count; i += kConcludeThreads)
     totals = totals + partials->totals[i];
   totals = sum_team(totals, kConcludeThreads);
   Conclusion conclusion;  // the same in every thread of every block
-  if constexpr (std::is_same_v<Loss, CrossEntropy>) {
+  if constexpr (std::is_base_of_v<CrossEntropy, Loss>) {
     double weight_sum = 0;
     if (problem.needs_weight_sum(totals))
       weight_sum = sum_team(problem.sum_weights(threadIdx.x, kConcludeThreads), kConcludeThreads);
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kConcludeThreads, kConcludeBlocksPerMultiproce
   }
   if (conclusion.needs_findings()) {
     // Weights of both signs can cancel unforeseen.
-    const bool is_alone = leads && !foresees_findings<Loss>(*partials, count);
+    const bool is_alone = leads && !foresees_findings(*partials, count, problem.may_be_empty());
     describe_loss(problem, conclusion, {int(blockIdx.x), is_alone ? 1 : int(gridDim.x)}, receipt);
   } else if (leads && threadIdx.x == 0) {
     publish(receipt, {conclusion.verdict, conclusion.subject}, nullptr);
@@ -116,7 +116,15 @@ __global__ void __launch_bounds__(kConcludeThreads, kConcludeBlocksPerMultiproce
 inline int64_t elements_of(const CrossEntropy& problem) {
   return problem.positions * problem.classes;
 }
-inline int64_t elements_of(const BinaryCrossEntropy& problem) { return problem.count; }
+inline int64_t elements_of(const Pointwise& problem) { return problem.count; }
+
+template <class Loss>
+void launch_conclusion(const Loss& problem, const Partials* partials, unsigned count, Stream stream,
+                       const OnDevice& device, const Receipt& receipt) {
+  const unsigned crew = grid_for(elements_of(problem) / kElementsPerConcludeBlock,
+                                 kConcludeBlocksPerMultiprocessor * device.multiprocessors());
+  launch(conclude<Loss>, crew, kConcludeThreads, stream, problem, partials, count, receipt);
+}
 
 // The first grid depends on the problem alone, so the sum's order is the same on every card.
 template <class Loss, class Kernel, class... Arguments>
@@ -126,9 +134,7 @@ Ticket submit_forward(Kernel kernel, int64_t tiles, int threads, const Loss& pro
   const unsigned blocks = grid_for(tiles, Partials::kMost);
   return submit(stream, std::move(subjects), [&](const OnDevice& device, const Receipt& receipt) {
     launch(kernel, blocks, threads, stream, problem, partials, arguments...);
-    const unsigned crew = grid_for(elements_of(problem) / kElementsPerConcludeBlock,
-                                   kConcludeBlocksPerMultiprocessor * device.multiprocessors());
-    launch(conclude<Loss>, crew, kConcludeThreads, stream, problem, partials, blocks, receipt);
+    launch_conclusion(problem, partials, blocks, stream, device, receipt);
   });
 }
 

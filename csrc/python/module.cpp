@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "cpu/isa.h"
-#include "python/losses.h"
+#include "python/call.h"
 #include "python/reports.h"
 #include "python/scan.h"
 
@@ -48,7 +48,8 @@ PYBIND11_MODULE(PG_MODULE, module) {
   module.def("fail_at_exit", [] { Py_AtExit(exit_with_failure); });
   bind_reports(module);
   bind_scan(module);
-  bind_losses(module);
+  bind_class_losses(module);
+  bind_pointwise(module);
 }
 
 }  // namespace pg::python

@@ -92,6 +92,11 @@ def explain(
         return _explain_total_overflow(rule, facts, where, notes)
     if rule.role == "target":  # its bounds may leave room for rounding
         rule = rule._replace(low=0, high=1)
+    if facts.count == 0:
+        headline = f"{rule.name} is finite, but so large that the loss of a position overflows"
+        rows = [describe_tensor(rule, facts), *notes]
+        hint = "compute the loss in float32 (autocast does), and look at why the logits have grown."
+        return compose(Report("finite", rule.op, "loss", 1, hints=[hint]), headline, rows, where)
     report = Report(
         _kind(rule),
         rule.op,

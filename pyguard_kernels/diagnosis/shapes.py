@@ -12,7 +12,9 @@ Shape = tuple[int, ...]
 def explain_class_target_shape(op: str, logits: Shape, target: Shape, where: Where) -> Report:
     """For class ids whose shape is not that of the logits without the class dimension."""
     logits, target = tuple(logits), tuple(target)
-    expected = _without_classes(logits)
+    expected, given = _without_classes(logits), target
+    if op != "nll_loss" and len(target) == len(logits) > 2 and target[2:] != logits[2:]:
+        target = _without(target, 1) if target[1] in (1, logits[1]) else target  # its sizes differ
     exact = (_extra_dimension, _one_hot, _colour_mask, _classes_last, _flattened, _no_batch)
     hints = [hint for rule in exact if (hint := rule(logits, target))]
     hints = hints or [
@@ -20,7 +22,7 @@ def explain_class_target_shape(op: str, logits: Shape, target: Shape, where: Whe
     ]
     report = Report("shape", op, "target", hints=hints)
     layout = "classes in dimension 1" if len(logits) > 1 else "one score for each class"
-    headline = f"target has shape {target}, expected {expected}"
+    headline = f"target has shape {given}, expected {expected}"
     return compose(report, headline, [("input", f"{logits}, {layout}")], where)
 
 
@@ -128,8 +130,9 @@ def _other_size(logits: Shape, target: Shape) -> str | None:
     if target[1:] == logits[:1:-1]:
         return "height and width are swapped: Pillow and OpenCV take sizes as (width, height)."
     return (
-        f"input is {logits[2:]} in size and target {target[1:]}: resize the logits with "
-        "F.interpolate(input, size=target.shape[1:]), or the mask with nearest."
+        f"input is {logits[2:]} in size and target {target[1:]}: pass upsample=True to "
+        "pg.safe_cross_entropy, pg.safe_dice_loss or pg.confusion_matrix. Otherwise resize the "
+        f"logits with F.interpolate(input, size={target[1:]}), or the mask with nearest."
     )
 
 

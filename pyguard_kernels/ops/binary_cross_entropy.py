@@ -1,28 +1,25 @@
-"""Both binary cross entropies: their arguments, and their portable form."""
+"""Both binary cross entropies: their arguments, and their form in torch's ops."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.shapes import explain_shape
-from pyguard_kernels.ops import fusing, tensor_types
-from pyguard_kernels.ops.binary_cross_entropy_kernels import (
-    OPS,
-    RULES,
-    Operands,
-    Options,
-    fused_binary_cross_entropy,
-    torch_loss,
-)
+from pyguard_kernels.ops import fusing, stand_ins, tensor_types
+from pyguard_kernels.ops.fused import Operands, Outputs
 from pyguard_kernels.ops.labels import soft_target_rule
-from pyguard_kernels.ops.stand_ins import poisoned, rounding_slack
+from pyguard_kernels.ops.pointwise import PointwiseLoss, Term
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce, verify
 from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import is_dtensor
 from pyguard_kernels.runtime.site import locate
+
+OPS = "binary_cross_entropy", "binary_cross_entropy_with_logits"
+_TERMS = Term(OPS[0]), Term(OPS[1])
 
 
 def safe_binary_cross_entropy(
@@ -101,14 +98,7 @@ def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite
         allow_nonfinite,
         fusing.autocast_dtype(input, dtype),
     )
-    route = fusing.route(*operands)
-    if route != fusing.PORTABLE:
-        try:
-            return fused_binary_cross_entropy(route, operands, options)
-        except (RuntimeError, ValueError) as error:
-            if not fusing.is_unservable(error):
-                raise
-    return _portable(operands, options)
+    return _binary(operands, options)[0]
 
 
 def _broadcast(op: str, name: str, weight: Tensor | None, input: Tensor) -> Tensor | None:
@@ -120,19 +110,67 @@ def _broadcast(op: str, name: str, weight: Tensor | None, input: Tensor) -> Tens
     return weight.expand(input.shape)
 
 
-def _portable(operands: Operands, options: Options) -> Tensor:
-    input, target, weight, pos_weight = operands
-    rules = RULES[int(options.from_logits)]
-    input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
-    slack = rounding_slack(target.dtype)
-    target_rule = soft_target_rule(OPS[1], slack) if options.from_logits else rules[1]
-    target, target_is_clean = verify(target, target_rule)
-    # Ranks may differ in their verdicts, and must not differ in the ops that they run.
-    is_clean = input_is_clean and target_is_clean and not is_dtensor(input)
-    loss, is_bad = torch_loss((input, target, weight, pos_weight), options, is_clean)
-    loss = loss.to(options.dtype)
-    if not options.allow_nonfinite and input.numel():
-        if options.from_logits:
-            enforce(input.detach(), rules[4])
-        enforce(loss.detach(), rules[5])
-    return loss if is_bad is None else poisoned(loss, is_bad, fusing.REDUCTIONS[options.reduction])
+class Options(NamedTuple):
+    from_logits: bool
+    reduction: int
+    allow_nonfinite: bool
+    dtype: torch.dtype  # of the loss
+
+
+class FusedBinaryCrossEntropy(PointwiseLoss):
+    name, options = OPS[0], Options
+    operands = "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight"
+
+    def term(self, options: Options) -> Term:
+        return _TERMS[int(options.from_logits)]
+
+    def takes_logits(self, options: Options) -> bool:
+        return options.from_logits
+
+    def torch_form(self, operands: Operands, options: Options) -> Outputs:
+        return _torch_loss(operands, options, False)[:1]
+
+    def portable(self, operands: Operands, options: Options) -> Outputs:
+        input, target, weight, pos_weight = operands
+        rules = self.rules(operands, options)
+        input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
+        slack = stand_ins.rounding_slack(target.dtype)
+        target_rule = soft_target_rule(OPS[1], slack) if options.from_logits else rules[1]
+        target, target_is_clean = verify(target, target_rule)
+        # Ranks may differ in their verdicts, and must not differ in the ops that they run.
+        is_clean = input_is_clean and target_is_clean and not is_dtensor(input)
+        loss, is_bad = _torch_loss((input, target, weight, pos_weight), options, is_clean)
+        loss = loss.to(options.dtype)
+        if not options.allow_nonfinite and input.numel():
+            if options.from_logits:
+                enforce(input.detach(), rules[4])
+            enforce(loss.detach(), rules[5])
+        reduction = fusing.REDUCTIONS[options.reduction]
+        return (loss if is_bad is None else stand_ins.poisoned(loss, is_bad, reduction),)
+
+
+_binary = FusedBinaryCrossEntropy()
+
+
+def _torch_loss(
+    operands: Operands, options: Options, is_clean: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Torch's own in the kernels' precision, and where it needed stand-ins, unless `is_clean`."""
+    is_double = any(t is not None and t.dtype == torch.float64 for t in operands)
+    real = torch.float64 if is_double else torch.float32
+    input, target = operands[0].to(real), operands[1].to(real)
+    weight, pos_weight = (t if t is None else t.to(real) for t in operands[2:])
+    is_bad = None
+    if not is_clean:
+        slack = stand_ins.rounding_slack(operands[1].dtype) if options.from_logits else 0.0
+        input, target, is_bad = stand_ins.ignoring_bad_terms(
+            input, target, options.from_logits, slack
+        )
+    reduction = fusing.REDUCTIONS[options.reduction]
+    if options.from_logits:
+        loss = F.binary_cross_entropy_with_logits(
+            input, target, weight, reduction=reduction, pos_weight=pos_weight
+        )
+        return loss, is_bad
+    with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):  # CUDA's refuses it
+        return F.binary_cross_entropy(input, target, weight, reduction=reduction), is_bad

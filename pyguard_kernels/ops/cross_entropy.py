@@ -6,13 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyguard_kernels.ops import fusing, tensor_types
-from pyguard_kernels.ops.cross_entropy_kernels import Options, fused_cross_entropy
+from pyguard_kernels.diagnosis.evidence import FINITE, Rule
+from pyguard_kernels.ops import fusing, masks, tensor_types
+from pyguard_kernels.ops.fused_cross_entropy import (
+    Options,
+    fused_cross_entropy,
+    portable_cross_entropy,
+)
+from pyguard_kernels.ops.fused_segmentation import SOFTMAX, MaskOptions, fused_segmentation
 from pyguard_kernels.ops.labels import fitted_labels, require_class_weights, with_checked_labels
-from pyguard_kernels.ops.portable import portable_cross_entropy
 from pyguard_kernels.ops.sharded_classes import may_be_loss_parallel, weighted
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.casts import refuse_dtype
+from pyguard_kernels.runtime.dispatch import enforce
 
 
 def safe_cross_entropy(
@@ -26,16 +32,24 @@ def safe_cross_entropy(
     label_smoothing: float = 0.0,
     *,
     allow_nonfinite: bool = False,
+    upsample: bool = False,
+    align_corners: bool = False,
 ) -> Tensor:
     """`F.cross_entropy`, checked and fused. Class labels may have any integer dtype.
 
-    A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`.
+    A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`. With
+    `upsample` it is the loss of the logits resized linearly to the target's size, never built.
     """
     op = "cross_entropy"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
     if tensor_types.can_unwrap(input, target, weight):
+        same = partial(safe_cross_entropy, allow_nonfinite=allow_nonfinite)
+        if upsample:
+            same = partial(same, upsample=True, align_corners=align_corners)
+            rest = None, ignore_index, None, reduction, label_smoothing
+            return tensor_types.on_plain_operands(same, input, target, weight, *rest)
         return tensor_types.on_plain_data(
-            partial(safe_cross_entropy, allow_nonfinite=allow_nonfinite),
+            same,
             F.cross_entropy,
             input,
             target,
@@ -54,18 +68,50 @@ def safe_cross_entropy(
         ignore_index, label_smoothing, fusing.REDUCTIONS.index(reduction), allow_nonfinite, dtype
     )
 
+    if upsample:
+        return _upsampled(input, target, weight, options, bool(align_corners))
     if target.is_floating_point() and target.size() == input.size() and input.dim() > 0:
         require_class_weights(op, input, weight)
-    else:
-        target = fitted_labels(op, input, target, weight, ignore_index)
-        route = fusing.route(input, target, weight)
-        if route != fusing.PORTABLE:
-            try:
-                return fused_cross_entropy(route, input, target, weight, options)
-            except (RuntimeError, ValueError) as error:
-                if not fusing.is_unservable(error):
-                    raise
-    return portable_cross_entropy(input, target, weight, options)
+        return portable_cross_entropy(input, target, weight, options)
+    target = fitted_labels(op, input, target, weight, ignore_index)
+    return fused_cross_entropy((input, target, weight), options)[0]
+
+
+def _upsampled(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: Options, align_corners: bool
+) -> Tensor:
+    op = "cross_entropy"
+    may_be_probabilities = target.is_floating_point() and input.dim() > 1 and input.size()[1] > 1
+    is_probabilities = masks.is_dense(op, input, target, True, may_be_probabilities)
+    require_class_weights(op, input, weight)
+    if is_probabilities:
+        if not options.allow_nonfinite:  # here, where its positions are still the user's
+            input = enforce(input, Rule(FINITE, 0, 0, None, op, "input"))
+        logits = masks.resized(input, masks.sizes_of(input, target), align_corners)
+        return portable_cross_entropy(logits, target, weight, options)
+    resizes = masks.sizes_of(input, target) != tuple(input.size()[2:])
+    if not resizes and target.dim() < input.dim() and not target.is_floating_point():
+        return fused_cross_entropy((input, target, weight), options)[0]
+    is_reduced = options.reduction != fusing.UNREDUCED
+    needs_gradient = input.requires_grad and torch.is_grad_enabled()
+    resizing = MaskOptions(
+        op,
+        options.dtype,
+        wants_sums=False,
+        head=SOFTMAX,
+        ignore_index=options.ignore_index,
+        is_dense=False,
+        align_corners=align_corners,
+        wants_loss=True,
+        label_smoothing=options.label_smoothing,
+        reduction=options.reduction,
+        allow_nonfinite=options.allow_nonfinite,
+        # For 16-bit logits it would be too large a part of their memory.
+        has_early_gradient=bool(
+            resizes and is_reduced and needs_gradient and input.dtype.itemsize > 2
+        ),
+    )
+    return fused_segmentation((input, target, weight), resizing)[0]
 
 
 def safe_nll_loss(

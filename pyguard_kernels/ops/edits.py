@@ -4,6 +4,7 @@ The kernels compare a fingerprint. A mismatch counts only if backward reads the 
 forward did: a saved-tensor hook may hand back a rounded copy, and a compiler a recomputed one.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -46,12 +47,11 @@ def _disregard(rule: Rule, facts: Facts, where: Where) -> Report | None:
     return None
 
 
-_OF_LOGITS = Rule(FINITE, 0, 0, None, "cross_entropy", "input", "logit")
-_RULES: dict[bool, Any] = {
-    counts: (explained(_OF_LOGITS, explain),) * 4
-    for counts, explain in {True: explain_edited_logits, False: _disregard}.items()
-}
+@functools.cache
+def _rules(op: str, counts: bool) -> Any:
+    of_logits = Rule(FINITE, 0, 0, None, op, "input", "logit")
+    return (explained(of_logits, explain_edited_logits if counts else _disregard),) * 4
 
 
-def settle_fingerprint(result: Result, owner: Account | None) -> None:
-    settle_in_backward(result, _RULES[owner is not None], owner)
+def settle_fingerprint(result: Result, op: str, owner: Account | None) -> None:
+    settle_in_backward(result, _rules(op, owner is not None), owner)

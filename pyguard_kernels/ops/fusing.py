@@ -1,18 +1,15 @@
-"""What the fused losses share: when the kernels can take a call, and in which dtypes."""
+"""What the fused losses share: their arguments, and the dtypes that they work in."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from pyguard_kernels.runtime import backend, kinds, torch_private
+from pyguard_kernels.runtime import kinds, torch_private
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order of csrc/core/loss.h
-UNREDUCED = 0
-
-EAGER, REGISTERED, PORTABLE = range(3)
+UNREDUCED, MEAN, SUMMED = range(3)
 
 new_empty = Tensor.new_empty  # not the method of that name, which MONAI's MetaTensor replaces
 
@@ -35,26 +32,6 @@ def require_tensors(op: str, **tensors: Any) -> None:
                 raise ValueError(f"{op}: {name} is on {t.device}, but input is on {input.device}")
 
 
-def route(input: Tensor, *others: Tensor | None) -> int:
-    """EAGER calls the kernels, REGISTERED does so through torch.ops, and PORTABLE calls torch.
-
-    The kernels differentiate with respect to `input` alone, and only in reverse mode.
-    """
-    if input.numel() == 0 or torch_private.is_in_forward_ad():
-        return PORTABLE
-    eager = not is_dynamo_compiling() and backend.native.is_plain(input)
-    for t in others:
-        if t is not None:
-            if t.requires_grad:
-                return PORTABLE
-            eager = eager and backend.native.is_plain(t)
-    if eager:
-        return EAGER
-    if torch_private.are_transforms_active() or any(map(kinds.is_dtensor, (input, *others))):
-        return PORTABLE
-    return REGISTERED if kinds.has_kernels(input.device.type) else PORTABLE
-
-
 def autocast_dtype(input: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The dtype of a loss that would be `dtype` without autocast."""
     if dtype.itemsize == 2 and not input.is_meta and torch.is_autocast_enabled(input.device.type):
@@ -66,37 +43,17 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float64 else torch.float32
 
 
-def new_partials(input: Tensor) -> Tensor | None:
-    size = backend.native.partials_size(input)
-    return new_empty(input, (size,), dtype=torch.float64) if size else None
+def class_weights(weight: Tensor | None, input: Tensor) -> Tensor | None:
+    """As the kernels read them."""
+    return weight if weight is None else weight.to(real_dtype(input.dtype)).contiguous()
 
 
-def is_unservable(error: Exception) -> bool:
-    """Whether the kernels refused a call that the portable form can take."""
-    native = backend.native
-    if isinstance(error, native.Unserved):
-        kinds.warn_unserved(str(error))
-    return isinstance(error, (native.Unserved, native.Unreadable, native.TooManyDims))
+def class_numbers(input: Tensor) -> Tensor:
+    """0, 1, ... along the class dimension of `input`."""
+    numbers = torch.arange(input.size()[1], dtype=torch.int32, device=input.device)
+    return numbers.view(-1, *[1] * (input.dim() - 2))
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its preamble for `torch.func`, which `route` has ruled out."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
-
-
-def needs_torch_backward(upstream: Tensor) -> bool:
-    """Whether the gradient is to be differentiated again, or is batched by `vmap`."""
-    return (
-        torch.is_grad_enabled()
-        or torch_private.are_transforms_active()
-        or torch_private.is_batched_by_autograd(upstream)
-    )
-
-
-def torch_gradient(loss_of: Callable[[Tensor], Tensor], input: Tensor, upstream: Tensor) -> Tensor:
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(input.device.type, enabled=False):
-        input = input.view_as(input)  # or its hooks would run here, and again in the outer pass
-        loss = loss_of(input)
-    return torch.autograd.grad(loss, input, upstream.to(loss.dtype), create_graph=create_graph)[0]
+def lender(input: Tensor) -> Callable[[int], Tensor]:
+    """Gives a CUDA call the doubles that it works in."""
+    return lambda count: new_empty(input, (count,), dtype=torch.float64)

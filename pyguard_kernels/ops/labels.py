@@ -25,14 +25,16 @@ def class_count(input: Tensor) -> int:
     return size_of(input, 1 if input.dim() > 1 else 0)
 
 
-def label_rule(op: str, classes: Any, ignore_index: int) -> Rule:
+def label_rule(op: str, classes: Any, ignore_index: int | None, name: str = "target") -> Rule:
     origin = describe_size("input has {} channels", classes)
-    return Rule(WHOLE, 0, classes - 1, ignore_index, op, "target", "class", origin)
+    return Rule(WHOLE, 0, classes - 1, ignore_index, op, name, "class", origin)
 
 
-def soft_target_rule(op: str, slack: float) -> Rule:
+def soft_target_rule(
+    op: str, slack: float, ignore_index: int | None = None, name: str = "target"
+) -> Rule:
     """For a loss of logits, which takes a target that misses [0, 1] by `slack` as it is."""
-    return Rule(RANGE, -slack, 1 + slack, None, op, "target", "target", "give or take rounding")
+    return Rule(RANGE, -slack, 1 + slack, ignore_index, op, name, "target", "give or take rounding")
 
 
 def fitted_labels(

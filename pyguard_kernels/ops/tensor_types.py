@@ -1,7 +1,8 @@
 """Runs a loss on the plain data of tensor subclasses, and gives it the type that torch would."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function_variadic
 
 from pyguard_kernels.runtime import kinds, shards
 
+T = TypeVar("T")
 Loss = Callable[..., Tensor]
 
 
@@ -38,6 +40,17 @@ def on_plain_data(ours: Loss, torchs: Loss, input: Any, target: Any, **options: 
         return shards.replicated_beside(loss, input)  # type: ignore[no-any-return]
     with _Answered(ours, torchs, {"input": input, "target": target, **options}, loss):
         return torchs(input, target, **options)
+
+
+def on_plain_operands(function: Callable[..., T], input: Any, *arguments: Any) -> T:
+    """For a function that torch has no twin of. Its results are plain, or replicated DTensors."""
+    has_subclass = any(map(_is_subclass_with_data, (input, *arguments)))
+    results: Any = function(*map(_plain if has_subclass else shards.local, (input, *arguments)))
+    replicate = partial(shards.replicated_beside, t=input)
+    placed: Any = (
+        replicate(results) if isinstance(results, Tensor) else tuple(map(replicate, results))
+    )
+    return cast(T, placed)
 
 
 def _is_subclass_with_data(t: object) -> bool:

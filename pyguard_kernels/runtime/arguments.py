@@ -1,6 +1,5 @@
 """Validates the scalar arguments of public functions."""
 
-import math
 import numbers
 import operator
 from typing import Any
@@ -33,6 +32,6 @@ def real(value: Any, op: str, name: str) -> Any:
         return int(value)
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
-    if math.isnan(value):
+    if value != value:
         raise ValueError(f"{op}: {name} must not be NaN")
     return float(value)

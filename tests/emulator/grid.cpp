@@ -11,6 +11,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "cuda/platform.cuh"
@@ -304,14 +305,30 @@ int __syncthreads_or(int value) {
   return any;
 }
 
-unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
-  if (mask != 0xffffffffu || distance < 0 || distance >= int(kWarp))
-    fail("a shuffle's mask or distance is wrong");
+// Every lane's value, once all have come.
+static const unsigned* share_in_warp(unsigned mask, unsigned value) {
+  if (mask != 0xffffffffu) fail("a shuffle's mask is wrong");
   Barrier& barrier = block->warp_barriers[threadIdx.x / kWarp];
   unsigned* const values = barrier.values[barrier.round % 2];
   values[threadIdx.x % kWarp] = value;
   arrive(barrier, kWarp);
+  return values;
+}
+
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
+  if (distance < 0 || distance >= int(kWarp)) fail("a shuffle's distance is wrong");
+  const unsigned* const values = share_in_warp(mask, value);
   return values[threadIdx.x % kWarp ^ distance];
+}
+
+unsigned __shfl_down_sync(unsigned mask, unsigned value, unsigned distance) {
+  const unsigned* const values = share_in_warp(mask, value);
+  return threadIdx.x % kWarp + distance < kWarp ? values[threadIdx.x % kWarp + distance] : value;
+}
+
+int __any_sync(unsigned mask, int value) {
+  const unsigned* const values = share_in_warp(mask, value);
+  return std::any_of(values, values + kWarp, [](unsigned each) { return each != 0; });
 }
 
 void __nanosleep(unsigned) {
@@ -335,6 +352,15 @@ void __threadfence_system(const char* file, int line) {
 
 Word atomicAdd(Word* address, Word value) {
   return atomic(address, [=](Word old) { return old + value; });
+}
+// These two are used where no other block reads the result.
+unsigned atomicAdd(unsigned* address, unsigned value) {
+  give_way();
+  return std::exchange(*address, *address + value);
+}
+double atomicAdd(double* address, double value) {
+  give_way();
+  return std::exchange(*address, *address + value);
 }
 Word atomicMax(Word* address, Word value) {
   return atomic(address, [=](Word old) { return std::max(old, value); });

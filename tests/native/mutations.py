@@ -12,7 +12,7 @@ import sys
 from buildkit.native import CSRC
 from tests import emulator
 
-SCAN, LOSS = "tests/checks", "tests/ops"
+SCAN, LOSS, MASKS = "tests/checks", "tests/ops", "tests/segmentation"
 # name: (file, pattern, replacement, the tests that should fail)
 MUTATIONS = {
     "misaligned labels": (
@@ -96,10 +96,22 @@ MUTATIONS = {
         LOSS,
     ),
     "partial chunk summed whole": (
-        "cuda/binary_cross_entropy.cu",
+        "cuda/pointwise.cu",
         r"sum \+= i < count \? losses.at\[i\] : 0",
         "sum += losses.at[i]",
         LOSS,
+    ),
+    "a band without its last cell": (
+        "cuda/segmentation_backward.cu",
+        r"y_cell <= lesser",
+        "y_cell < lesser",
+        MASKS,
+    ),
+    "counts read too early": (
+        "cuda/segmentation_forward.cu",
+        r"__syncthreads\(\);  // every thread has added",
+        "//",
+        MASKS,
     ),
     "clean replay erases a failure": (
         "cuda/report.cuh",

@@ -18,7 +18,8 @@ SLOTS_PER_BYTE_AT_COPY_SPEED = 0.85 * 128 * 132 * 1.755e9 / 3.0e12
 WIDE_LOAD, WIDE_STORE, SPILL = r"LDG.*\.128", r"STG.*\.128", r"\b(LDL|STL)"
 EXP, LOG, RECIPROCAL = r"MUFU\.EX2", r"MUFU\.LG2", r"MUFU\.RCP"
 BYTES = {"float": 4, "BFloat16": 2, "Half": 2, "unsigned char": 1}
-SOURCES = "scan", "cross_entropy_forward", "cross_entropy_backward", "binary_cross_entropy"
+SOURCES = "scan", "cross_entropy_forward", "cross_entropy_backward", "pointwise"
+SOURCES += "segmentation_forward", "segmentation_backward"
 
 
 def assert_within_budget(name, path, bytes_moved, share_of_copy):
@@ -36,8 +37,8 @@ def widths(name):
         ("scan", "scan_flat|scan_list", False),
         ("cross_entropy_forward", r"forward_planes<.*, true>\(|rows<", False),
         ("cross_entropy_backward", r"backward_planes<.*, true>\(|backward_rows", True),
-        ("binary_cross_entropy", r"binary_forward(<float|_flat<\w+, [^u])", False),
-        ("binary_cross_entropy", r"binary_backward(<float|_flat<\w+, [^u])", True),
+        ("pointwise", r"pointwise_forward(<float|_flat<\w+, [^u])", False),
+        ("pointwise", r"pointwise_backward(<float|_flat<\w+, [^u])", True),
     ],
 )
 def test_hot_loops_move_16_bytes_at_a_time_and_do_not_spill(source, pattern, stores):
@@ -74,7 +75,7 @@ def test_a_failure_can_be_described_in_20_times_a_clean_scan():
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_flat_bce_can_reach_80_percent_of_a_copy_and_60_in_16_bits(direction):
-    for name, code in kernels("binary_cross_entropy", f"{direction}_flat"):
+    for name, code in kernels("pointwise", rf"{direction}_flat<.*(Probability|Logit)Term"):
         input, target = widths(name)
         terms = 32 // input
         each = {RECIPROCAL: terms}
@@ -117,14 +118,16 @@ def test_register_and_stack_budgets(source):
     usage = re.findall(r"Function (.*):\s+REG:(\d+) STACK:(\d+)", dump("-res-usage", source))
     assert usage
     for name, used, stack in usage:
-        registers = 64 if re.search("scan_|_flat|conclude", name) else 128
+        registers = (
+            64 if re.search("scan_|_flat|conclude", name) else 168 if "spread" in name else 128
+        )
         assert "<double" in name or int(used) <= registers, name
         assert int(stack) <= 1024, name  # beyond this the driver reallocates every thread's stack
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_system_fence_comes_before_each_publishing_store(source):
-    for name, code in kernels(source, "scan_|conclude|^backward_"):
+    for name, code in kernels(source, "scan_|conclude|^backward_|^unscore_"):
         events = "".join(
             "F" if "MEMBAR" in text else "S"
             for _, text in code
@@ -139,7 +142,15 @@ def test_no_kernel_can_trap(source):
         assert not count(code, r"BPT|assert"), name
 
 
-@pytest.mark.parametrize("source", ["scan", "binary_cross_entropy"])
+@pytest.mark.parametrize("source", ["scan", "pointwise"])
 def test_no_comparison_of_a_hot_loop_takes_a_denormal_for_zero(source):
     for name, code in kernels(source, "scan_flat|_flat<BFloat16, BF"):
         assert not count(innermost_loop(code, {WIDE_LOAD: 4}), r"(FSETP|FRND)\S*\.FTZ"), name
+
+
+def test_counting_logits_can_reach_80_percent_of_a_copy():
+    for name, code in kernels("segmentation_forward", r"count_mask<InPlaceTile<(float|BF|Half)"):
+        width = BYTES[re.search(r"Tile<(\w+)", name)[1]]
+        loop = innermost_loop(code, {r"LDG": 32, "FSEL": 32})
+        assert not count(loop, SPILL), name
+        assert_within_budget(name, path_through(loop, {"LDG": 32}), 32 * width, 0.8)

@@ -172,6 +172,6 @@ def test_a_wrong_option_is_named(options, error):
 
 
 def test_the_registered_op_refuses_what_would_read_out_of_bounds():
-    for target, weight in (Y[:, :3], None), (Y, torch.ones(2)), (Y, torch.ones(3).double()):
+    for target, weight in (Y[:, :3], None), (Y, torch.ones(2)), (Y, torch.ones(2).double()):
         with pytest.raises(ValueError):
             torch.ops.pyguard.cross_entropy(X, target, weight, -100, 0.0, 1, False, torch.float32)

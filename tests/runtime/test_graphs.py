@@ -16,9 +16,12 @@ def capture(emulator, monkeypatch):
     graphs, pool = [], []
     # A real graph's memory pool keeps the buffers that its replays write to.
     forward = backend.native.cross_entropy_forward
-    monkeypatch.setattr(
-        backend.native, "cross_entropy_forward", lambda *args: pool.append(args) or forward(*args)
-    )
+
+    def keeping_forward(*args):
+        pool.append(args)
+        return forward(*args[:-1], lambda count: pool.append(args[-1](count)) or pool[-1])
+
+    monkeypatch.setattr(backend.native, "cross_entropy_forward", keeping_forward)
 
     @contextlib.contextmanager
     def capturing():

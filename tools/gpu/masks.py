@@ -52,7 +52,9 @@ def _findings(
     ]
     # After the failures, which shows that the device has outlived them.
     loss = calls["target"](calls["tensor"](labels.to(device)))
-    return loss.detach(), torch.autograd.grad(loss, logits)[0], reports
+    (gradient,) = torch.autograd.grad(loss, logits)
+    pg.flush()  # the backward kernel has a verdict too
+    return loss.detach(), gradient, reports
 
 
 def _compare(path: Path, device: str, native: Any) -> None:

@@ -11,7 +11,7 @@ from tools.gpu.runner import Stage
 # Tests spend most of their time on the host, so several processes can share one card.
 _TEST_WORKERS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
 
-_KERNEL_TESTS = ["tests/checks", "tests/ops"]
+_KERNEL_TESTS = ["tests/checks", "tests/ops", "tests/segmentation"]
 _GUARD_TESTS = ["tests/guarding"]
 _COMPILE_TESTS = ["tests/runtime/test_compile.py"]
 # The scan's tests use no GPU, and need packages that a GPU machine may lack.

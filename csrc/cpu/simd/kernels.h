@@ -1,9 +1,9 @@
 // What each instruction set provides. A kernel works through [begin, begin + count) on one thread.
 #pragma once
 
-#include "core/binary_cross_entropy.h"
-#include "core/cross_entropy.h"
+#include "core/pointwise.h"
 #include "core/scan.h"
+#include "core/segmentation.h"
 
 namespace pg::cpu {
 
@@ -13,12 +13,30 @@ using Forward = Totals(const Loss&, int64_t begin, int64_t count);
 template <class Loss, class Gradient, class Result = void>
 using Backward = Result(const Loss&, const Gradient&, int64_t begin, int64_t count);
 
+// A range of one item's positions or, with a resize, of the cells along its band axis.
+struct MaskTask {
+  int item;
+  int64_t first, end;
+};
+
+// All are added to: the sums as (classes, kSums), the counts as (classes, classes).
+struct MaskResults {
+  double* sums;
+  int64_t* counts;
+  const ClassScores* gradient;  // the early one, or null
+};
+
+using MaskForward = Totals(const Segmentation&, MaskTask, MaskResults);
+using MaskBackward = uint32_t(const Segmentation&, const ClassScores&, MaskTask);
+
 struct Kernels {
   RejectsAny* rejects_any;
   Forward<CrossEntropy>* cross_entropy_forward;
   Backward<CrossEntropy, ClassScores, uint32_t>* cross_entropy_backward;  // gives a fingerprint
-  Forward<BinaryCrossEntropy>* binary_cross_entropy_forward;
-  Backward<BinaryCrossEntropy, Operand>* binary_cross_entropy_backward;
+  Forward<Pointwise>* pointwise_forward;
+  Backward<Pointwise, Operand>* pointwise_backward;
+  MaskForward* segmentation_forward;
+  MaskBackward* segmentation_backward;
 };
 
 #ifdef PG_ISA
@@ -27,8 +45,10 @@ namespace PG_ISA {
 RejectsAny rejects_any;
 Forward<CrossEntropy> cross_entropy_forward;
 Backward<CrossEntropy, ClassScores, uint32_t> cross_entropy_backward;
-Forward<BinaryCrossEntropy> binary_cross_entropy_forward;
-Backward<BinaryCrossEntropy, Operand> binary_cross_entropy_backward;
+Forward<Pointwise> pointwise_forward;
+Backward<Pointwise, Operand> pointwise_backward;
+MaskForward segmentation_forward;
+MaskBackward segmentation_backward;
 
 }  // namespace PG_ISA
 #endif

@@ -86,6 +86,10 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 int __syncthreads_or(int);
 inline void __syncthreads() { __syncthreads_or(0); }
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
+unsigned __shfl_down_sync(unsigned mask, unsigned value, unsigned distance);
+int __any_sync(unsigned mask, int value);
+unsigned atomicAdd(unsigned*, unsigned);
+double atomicAdd(double*, double);
 void __nanosleep(unsigned);
 void __threadfence(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 void __threadfence_system(const char* file = __builtin_FILE(), int line = __builtin_LINE());

@@ -1,7 +1,7 @@
 // Elementwise, in two pairs of kernels:
 //
-//   binary_*_flat  flat, aligned operands of the usual dtypes, with weights that are one number
-//   binary_*       any dtypes, strides and weights, which are looked at inside the loop
+//   pointwise_*_flat  flat, aligned operands of the usual dtypes, with weights that are one number
+//   pointwise_*       any dtypes, strides and weights, which are looked at inside the loop
 #include "cuda/chunks.cuh"
 #include "cuda/loss.cuh"
 
@@ -15,7 +15,7 @@ constexpr int kMostBackwardBlocks = 1 << 20;
 constexpr int kMostFlatBackwardBlocks = 1 << 14;  // so that a block's set-up serves many tiles
 
 template <class Real>
-using Term = BinaryTerm<Real, DeviceMath>;
+using OneElement = TermElement<Real, DeviceMath>;
 
 // A packet of Input and as many Targets. A Target of uint8_t also stands for bool.
 template <class Input, class Target>
@@ -23,11 +23,10 @@ class FlatTerms {
  public:
   static constexpr int kSize = Packet<Input>::kSize;
 
-  __device__ __forceinline__ explicit FlatTerms(const BinaryCrossEntropy& problem)
+  __device__ __forceinline__ explicit FlatTerms(const Pointwise& problem)
       : problem_(problem),
-        weight_(read_weight(problem.operands[BinaryCrossEntropy::kWeight])),
-        pos_weight_(read_weight(problem.operands[BinaryCrossEntropy::kPosWeight])),
-        slack_(problem.slack),
+        weight_(read_weight(problem.operands[Pointwise::kWeight])),
+        extra_(read_weight(problem.operands[Pointwise::kExtra])),
         most_in_byte_(problem.operands[1].dtype == DType::kBool ? 1 : 255) {}
 
   // Calls visit(first, terms) for each whole packet that falls to this thread.
@@ -51,10 +50,11 @@ class FlatTerms {
       PG_UNROLL
       for (int i = 0; i < kFlatLoads; ++i) {
         if (i > 0 && i * kFlatThreads >= inside) continue;
-        Term<float> terms[kSize];
+        OneElement<float> terms[kSize];
         PG_UNROLL
         for (int j = 0; j < kSize; ++j)
-          terms[j] = {inputs[i].at[j], value_of(targets[i].at[j]), weight_, pos_weight_, slack_};
+          terms[j] = {inputs[i].at[j], value_of(targets[i].at[j]), weight_, extra_,
+                      problem_.float_constants};
         visit((packet + i * kFlatThreads) * kSize, terms);
       }
     }
@@ -79,44 +79,46 @@ class FlatTerms {
     }
   }
 
-  const BinaryCrossEntropy& problem_;
-  float weight_, pos_weight_, slack_;
+  const Pointwise& problem_;
+  float weight_, extra_;
   uint32_t most_in_byte_;
 };
 
 // Term by term: for the few after the last packet, and for a thread that has met trouble.
-template <bool kLogits>
-__device__ __noinline__ Totals forward_slowly(const BinaryCrossEntropy& problem, int64_t first,
-                                              int count) {
+template <class Term>
+__device__ __noinline__ Totals forward_slowly(const Pointwise& problem, int64_t first, int count) {
   Totals totals{};
   PG_NO_UNROLL
   for (int64_t index = first; index < first + count; ++index) {
-    const Term<float> term = problem.term_at<float, DeviceMath>(index);
-    const float loss = term.checked_loss<kLogits>();
-    totals = totals + Totals{loss, 0, problem.suspects_of(term, loss), 0};
+    const OneElement<float> term = problem.element_at<float, DeviceMath>(index);
+    const float loss = Checked<Term>::loss(term);
+    totals = totals +
+             Totals{loss, Checked<Term>::weight(term), problem.suspects_of<Term>(term, loss), 0};
     if (problem.loss.reduction == Reduction::kNone) write_one(problem.loss.values, index, loss);
   }
   return totals;
 }
 
-template <class Input, class Target, bool kLogits>
+template <class Input, class Target, class Term>
 __global__ void __launch_bounds__(kFlatThreads, kFlatBlocksPerMultiprocessor)
-    binary_forward_flat(const __grid_constant__ BinaryCrossEntropy problem, Partials* partials,
-                        float limit) {
+    pointwise_forward_flat(const __grid_constant__ Pointwise problem, Partials* partials,
+                           float limit) {
   const FlatTerms<Input, Target> flat(problem);
   constexpr int kSize = FlatTerms<Input, Target>::kSize;
   Totals totals{};
   bool met_trouble = false;
-  flat.for_each_packet([&](int64_t first, const Term<float>(&terms)[kSize]) {
-    float losses[kSize], sum = 0;
+  flat.for_each_packet([&](int64_t first, const OneElement<float>(&terms)[kSize]) {
+    float losses[kSize], sum = 0, counted = 0;
     PG_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      losses[i] = terms[i].template loss<kLogits>();
-      met_trouble |= bool(terms[i].template is_invalid<kLogits>());
+      losses[i] = Checked<Term>::valid_loss(terms[i]);
+      met_trouble |= bool(Checked<Term>::is_invalid(terms[i]));
       sum += losses[i];
+      if constexpr (Term::kIgnores) counted += Checked<Term>::weight(terms[i]);
     }
     met_trouble |= !(magnitude(sum) < INFINITY);
     totals.loss += sum;
+    if constexpr (Term::kIgnores) totals.weight += counted;
     if (problem.loss.reduction != Reduction::kNone) return;
     store_adjacent(problem.loss.values, first, losses);
     PG_UNROLL
@@ -125,31 +127,32 @@ __global__ void __launch_bounds__(kFlatThreads, kFlatBlocksPerMultiprocessor)
   if (met_trouble) {  // a call inside the hot loop would cost it registers
     totals = {};
     flat.for_each_packet([&](int64_t first, const auto&) {
-      totals = totals + forward_slowly<kLogits>(problem, first, kSize);
+      totals = totals + forward_slowly<Term>(problem, first, kSize);
     });
   }
   if (const int64_t index = flat.loose_element(); index >= 0)
-    totals = totals + forward_slowly<kLogits>(problem, index, 1);
+    totals = totals + forward_slowly<Term>(problem, index, 1);
   store_partial(totals, partials);
 }
 
-template <bool kLogits>
-__device__ __noinline__ void backward_slowly(const BinaryCrossEntropy& problem,
-                                             const Operand& gradient, int64_t index, float scale) {
+template <class Term>
+__device__ __noinline__ void backward_slowly(const Pointwise& problem, const Operand& gradient,
+                                             int64_t index, float scale) {
   const float upstream = read_one<float>(problem.loss.values, index) * scale;
   write_one(gradient, index,
-            problem.term_at<float, DeviceMath>(index).checked_gradient<kLogits>(upstream));
+            Checked<Term>::gradient(problem.element_at<float, DeviceMath>(index), upstream));
 }
 
-template <class Input, class Target, bool kLogits>
+template <class Input, class Target, class Term>
 __global__ void __launch_bounds__(kFlatThreads, kFlatBlocksPerMultiprocessor)
-    binary_backward_flat(const __grid_constant__ BinaryCrossEntropy problem,
-                         const __grid_constant__ Operand gradient, float scale) {
+    pointwise_backward_flat(const __grid_constant__ Pointwise problem,
+                            const __grid_constant__ Operand gradient) {
+  const float scale = problem.gradient_scale<float>();
   const FlatTerms<Input, Target> flat(problem);
   constexpr int kSize = FlatTerms<Input, Target>::kSize;
   const Operand& upstream = problem.loss.values;
   const float shared_upstream = load_float<float>(upstream.data, upstream.dtype);
-  flat.for_each_packet([&](int64_t first, const Term<float>(&terms)[kSize]) {
+  flat.for_each_packet([&](int64_t first, const OneElement<float>(&terms)[kSize]) {
     float upstreams[kSize];
     PG_UNROLL
     for (float& value : upstreams) value = shared_upstream;
@@ -157,26 +160,26 @@ __global__ void __launch_bounds__(kFlatThreads, kFlatBlocksPerMultiprocessor)
     Packet<Input> results;
     PG_UNROLL
     for (int i = 0; i < kSize; ++i)
-      results.at[i] = Input(terms[i].template checked_gradient<kLogits>(upstreams[i] * scale));
+      results.at[i] = Input(Checked<Term>::gradient(terms[i], upstreams[i] * scale));
     store_packet(gradient.data + first * sizeof(Input), results);
   });
   if (const int64_t index = flat.loose_element(); index >= 0)
-    backward_slowly<kLogits>(problem, gradient, index, scale);
+    backward_slowly<Term>(problem, gradient, index, scale);
 }
 
 template <class Real>
-struct Terms {
-  Chunk<Real> input, target, weight, pos_weight;
-  Real slack;
+struct Chunks {
+  Chunk<Real> input, target, weight, extra;
+  const TermConstants<Real>& constants;
 
-  __device__ __forceinline__ Term<Real> at(int i) const {
-    return {input.at[i], target.at[i], weight.at[i], pos_weight.at[i], slack};
+  __device__ __forceinline__ OneElement<Real> at(int i) const {
+    return {input.at[i], target.at[i], weight.at[i], extra.at[i], constants};
   }
 };
 
 // Calls visit(first, count, terms) for each chunk that falls to this thread.
 template <class Real, class Visitor>
-__device__ __forceinline__ void for_each_chunk(const BinaryCrossEntropy& problem, Visitor&& visit) {
+__device__ __forceinline__ void for_each_chunk(const Pointwise& problem, Visitor&& visit) {
   constexpr int kSize = Chunk<Real>::kSize;
   PG_NO_UNROLL
   for (int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSize;
@@ -185,28 +188,31 @@ __device__ __forceinline__ void for_each_chunk(const BinaryCrossEntropy& problem
     const Operand* const operands = problem.operands;
     const ChunkReader<Real> input(operands[0], first, count), target(operands[1], first, count);
     visit(first, count,
-          Terms<Real>{input.values(), target.values(),
-                      ChunkReader<Real>(operands[2], first, count).values(),
-                      ChunkReader<Real>(operands[3], first, count).values(), Real(problem.slack)});
+          Chunks<Real>{input.values(), target.values(),
+                       ChunkReader<Real>(operands[2], first, count).values(),
+                       ChunkReader<Real>(operands[3], first, count).values(),
+                       problem.constants<Real>()});
   }
 }
 
-template <class Real, bool kLogits>
+template <class Real, class Term>
 __global__ void __launch_bounds__(kThreads, 4)
-    binary_forward(const __grid_constant__ BinaryCrossEntropy problem, Partials* partials) {
+    pointwise_forward(const __grid_constant__ Pointwise problem, Partials* partials) {
   const Real limit = problem.loss.term_limit<Real>();
   Totals totals{};
-  for_each_chunk<Real>(problem, [&](int64_t first, int count, const Terms<Real>& terms) {
+  for_each_chunk<Real>(problem, [&](int64_t first, int count, const Chunks<Real>& terms) {
     Chunk<Real> losses;
-    Real sum = 0;
+    Real sum = 0, counted = 0;
     PG_UNROLL
     for (int i = 0; i < Chunk<Real>::kSize; ++i) {
       const auto term = terms.at(i);
-      losses.at[i] = term.template checked_loss<kLogits>();
+      losses.at[i] = Checked<Term>::loss(term);
       if (!(magnitude(losses.at[i]) < limit))
-        totals.suspects |= problem.suspects_of(term, losses.at[i]);
+        totals.suspects |= problem.suspects_of<Term>(term, losses.at[i]);
       sum += i < count ? losses.at[i] : 0;
+      if constexpr (Term::kIgnores) counted += i < count ? Checked<Term>::weight(term) : 0;
     }
+    if constexpr (Term::kIgnores) totals.weight += counted;
     if (magnitude(sum) < INFINITY) {
       totals.loss += sum;
     } else {  // finite terms may have overflowed together
@@ -219,30 +225,31 @@ __global__ void __launch_bounds__(kThreads, 4)
   store_partial(totals, partials);
 }
 
-template <class Real, bool kLogits>
+template <class Real, class Term>
 __global__ void __launch_bounds__(kThreads, 4)
-    binary_backward(const __grid_constant__ BinaryCrossEntropy problem,
-                    const __grid_constant__ Operand gradient, Real scale) {
-  for_each_chunk<Real>(problem, [&](int64_t first, int count, const Terms<Real>& terms) {
+    pointwise_backward(const __grid_constant__ Pointwise problem,
+                       const __grid_constant__ Operand gradient) {
+  const Real scale = problem.gradient_scale<Real>();
+  for_each_chunk<Real>(problem, [&](int64_t first, int count, const Chunks<Real>& terms) {
     Chunk<Real> results = ChunkReader<Real>(problem.loss.values, first, count).values();
     PG_UNROLL
     for (int i = 0; i < Chunk<Real>::kSize; ++i) {
-      results.at[i] = terms.at(i).template checked_gradient<kLogits>(results.at[i] * scale);
+      results.at[i] = Checked<Term>::gradient(terms.at(i), results.at[i] * scale);
     }
     write_chunk(gradient, first, count, results);
   });
 }
 
 template <class Real>
-int64_t tiles_of(const BinaryCrossEntropy& problem) {
+int64_t tiles_of(const Pointwise& problem) {
   return ceil_div(problem.count, kThreads * Chunk<Real>::kSize);
 }
 
 bool is_one_number(const Operand& operand) { return !operand.data || operand.layout.is_flat(0); }
 
-// Calls visit(Input{}, Target{}, from_logits, tiles) if the flat kernels serve the problem.
+// Calls visit(Input{}, Target{}, Term{}, tiles) if the flat kernels serve the problem.
 template <class Visitor>
-bool visit_flat(const BinaryCrossEntropy& problem, Visitor&& visit) {
+bool visit_flat(const Pointwise& problem, Visitor&& visit) {
   const Operand *const operands = problem.operands, &loss = problem.loss.values;
   if (problem.in_double || !is_flat_and_aligned(operands[0]) || !is_flat_and_aligned(operands[1]) ||
       !is_one_number(operands[2]) || !is_one_number(operands[3]) ||
@@ -255,9 +262,10 @@ bool visit_flat(const BinaryCrossEntropy& problem, Visitor&& visit) {
       const auto with = [&](auto target) {
         const int64_t tiles =
             ceil_div(problem.count, kFlatLoads * kFlatThreads * Packet<Input>::kSize);
-        problem.from_logits ? visit(Input{}, target, std::true_type{}, tiles)
-                            : visit(Input{}, target, std::false_type{}, tiles);
-        return true;
+        return visit_term(problem.term, [&](auto term) {
+          if constexpr (!decltype(term)::kTakesIds) visit(Input{}, target, term, tiles);
+          return !decltype(term)::kTakesIds;
+        });
       };
       const DType target = operands[1].dtype;
       if (target == operands[0].dtype) return with(Input{});
@@ -270,38 +278,37 @@ bool visit_flat(const BinaryCrossEntropy& problem, Visitor&& visit) {
 
 }  // namespace
 
-Ticket forward(const BinaryCrossEntropy& problem, Partials* partials, Stream stream,
+Ticket forward(const Pointwise& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects) {
   Ticket ticket = 0;
-  const auto submit_flat = [&](auto input, auto target, auto logits, int64_t tiles) {
-    ticket = submit_forward(
-        binary_forward_flat<decltype(input), decltype(target), decltype(logits)::value>, tiles,
-        kFlatThreads, problem, partials, stream, std::move(subjects),
-        problem.loss.term_limit<float>());
+  const auto submit_flat = [&](auto input, auto target, auto term, int64_t tiles) {
+    ticket =
+        submit_forward(pointwise_forward_flat<decltype(input), decltype(target), decltype(term)>,
+                       tiles, kFlatThreads, problem, partials, stream, std::move(subjects),
+                       problem.loss.term_limit<float>());
   };
   if (visit_flat(problem, submit_flat)) return ticket;
-  return visit_variant(problem, [&](auto real, auto logits) {
+  return visit_variant(problem, [&](auto real, auto term) {
     using Real = decltype(real);
-    return submit_forward(binary_forward<Real, decltype(logits)::value>, tiles_of<Real>(problem),
+    return submit_forward(pointwise_forward<Real, decltype(term)>, tiles_of<Real>(problem),
                           kThreads, problem, partials, stream, std::move(subjects));
   });
 }
 
-void backward(const BinaryCrossEntropy& problem, const Operand& gradient, Stream stream) {
+void backward(const Pointwise& problem, const Operand& gradient, Stream stream) {
   const OnDevice on(stream.device);
-  const auto launch_flat = [&](auto input, auto target, auto logits, int64_t tiles) {
-    launch(binary_backward_flat<decltype(input), decltype(target), decltype(logits)::value>,
-           grid_for(tiles, kMostFlatBackwardBlocks), kFlatThreads, stream, problem, gradient,
-           float(problem.gradient_scale()));
+  const auto launch_flat = [&](auto input, auto target, auto term, int64_t tiles) {
+    launch(pointwise_backward_flat<decltype(input), decltype(target), decltype(term)>,
+           grid_for(tiles, kMostFlatBackwardBlocks), kFlatThreads, stream, problem, gradient);
   };
   const bool is_like_input =
       gradient.dtype == problem.operands[0].dtype && is_flat_and_aligned(gradient);
   if (is_like_input && visit_flat(problem, launch_flat)) return;
-  visit_variant(problem, [&](auto real, auto logits) {
+  visit_variant(problem, [&](auto real, auto term) {
     using Real = decltype(real);
-    launch(binary_backward<Real, decltype(logits)::value>,
+    launch(pointwise_backward<Real, decltype(term)>,
            grid_for(tiles_of<Real>(problem), kMostBackwardBlocks), kThreads, stream, problem,
-           gradient, Real(problem.gradient_scale()));
+           gradient);
   });
 }
 

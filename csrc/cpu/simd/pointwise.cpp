@@ -13,7 +13,8 @@ class TermTile {
   using V = Vector<Real>;
 
  public:
-  explicit TermTile(const BinaryCrossEntropy& problem) : problem_(problem), slack_(problem.slack) {
+  explicit TermTile(const Pointwise& problem)
+      : problem_(problem), constants_(problem.constants<Real>()) {
     for (int i = 0; i < kTile; ++i) ones_[i] = 1;
   }
 
@@ -44,67 +45,71 @@ class TermTile {
     }
   }
 
-  PG_INLINE BinaryTerm<Real, VectorMath<Real>, V, Vector<Unsigned<sizeof(Real)>>> vector_at(
+  PG_INLINE TermElement<Real, VectorMath<Real>, V, Vector<Unsigned<sizeof(Real)>>> vector_at(
       int i) const {
     return {load<V>(values_[0] + i), load<V>(values_[1] + i), load<V>(values_[2] + i),
-            load<V>(values_[3] + i), slack_};
+            load<V>(values_[3] + i), constants_};
   }
 
-  PG_INLINE BinaryTerm<Real, ScalarMath> at(int i) const {
+  PG_INLINE TermElement<Real, ScalarMath> at(int i) const {
     return {load<Real>(values_[0] + i), load<Real>(values_[1] + i), load<Real>(values_[2] + i),
-            load<Real>(values_[3] + i), slack_};
+            load<Real>(values_[3] + i), constants_};
   }
 
  private:
-  const BinaryCrossEntropy& problem_;
-  const Real slack_;
+  const Pointwise& problem_;
+  const TermConstants<Real> constants_;
   const Real* values_[4];
   alignas(64) Real buffers_[4][kTile], ones_[kTile];
 };
 
-template <class Real, bool kLogits>
-Totals forward(const BinaryCrossEntropy& problem, int64_t begin, int64_t end) {
+template <class Real, class Term>
+Totals forward(const Pointwise& problem, int64_t begin, int64_t end) {
   using V = Vector<Real>;
   TermTile<Real> tile(problem);
   alignas(64) Real losses[kTile];
   DoubleSum<Real> total;
+  double weight = 0;
   uint32_t suspects = 0;
   const Real limit = problem.loss.term_limit<Real>();
   for (; begin < end; begin += kTile) {
     const int count = lesser<int64_t>(end - begin, kTile);
     tile.read(begin, count);
     Vector<IndexOf<Real>> trouble{};
+    V counted{};
 #pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
-      const V loss = tile.vector_at(i).template checked_loss<kLogits>();
+      const auto element = tile.vector_at(i);
+      const V loss = Checked<Term>::loss(element);
+      if constexpr (Term::kIgnores)
+        counted += lane_numbers<IndexOf<Real>>() < count - i ? Checked<Term>::weight(element) : V{};
       trouble |= ~(magnitude(loss) < limit);
       total.add(loss);
       store(losses + i, loss);
     }
+    if constexpr (Term::kIgnores) weight += sum_lanes<Real>(counted);
     if (any_lane(trouble)) {
-      for (int i = 0; i < count; ++i) suspects |= problem.suspects_of(tile.at(i), losses[i]);
+      for (int i = 0; i < count; ++i) suspects |= problem.suspects_of<Term>(tile.at(i), losses[i]);
     }
     if (problem.loss.reduction == Reduction::kNone)
       write_tile(problem.loss.values, begin, count, losses);
   }
-  return {total.total(), 0, suspects, 0};
+  return {total.total(), weight, suspects, 0};
 }
 
-template <class Real, bool kLogits>
-void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_t begin,
-              int64_t end) {
+template <class Real, class Term>
+void backward(const Pointwise& problem, const Operand& gradient, int64_t begin, int64_t end) {
   using V = Vector<Real>;
   TermTile<Real> tile(problem);
   alignas(64) Real results[kTile] = {};
-  const Real scale = problem.gradient_scale();
+  const Real scale = problem.gradient_scale<Real>();
   for (; begin < end; begin += kTile) {
     const int count = lesser<int64_t>(end - begin, kTile);
     tile.read(begin, count);
     read_tile(problem.loss.values, begin, count, results);
 #pragma GCC unroll 4
     for (int i = 0; i < count; i += kLanes<Real>) {
-      store(results + i,
-            tile.vector_at(i).template checked_gradient<kLogits>(load<V>(results + i) * scale));
+      store(results + i, Checked<Term>::gradient(tile.vector_at(i), load<V>(results + i) * scale));
     }
     write_tile(gradient, begin, count, results);
   }
@@ -112,17 +117,16 @@ void backward(const BinaryCrossEntropy& problem, const Operand& gradient, int64_
 
 }  // namespace
 
-Totals binary_cross_entropy_forward(const BinaryCrossEntropy& problem, int64_t begin,
-                                    int64_t count) {
-  return visit_variant(problem, [&](auto real, auto logits) {
-    return forward<decltype(real), logits>(problem, begin, begin + count);
+Totals pointwise_forward(const Pointwise& problem, int64_t begin, int64_t count) {
+  return visit_variant(problem, [&](auto real, auto term) {
+    return forward<decltype(real), decltype(term)>(problem, begin, begin + count);
   });
 }
 
-void binary_cross_entropy_backward(const BinaryCrossEntropy& problem, const Operand& gradient,
-                                   int64_t begin, int64_t count) {
-  visit_variant(problem, [&](auto real, auto logits) {
-    backward<decltype(real), logits>(problem, gradient, begin, begin + count);
+void pointwise_backward(const Pointwise& problem, const Operand& gradient, int64_t begin,
+                        int64_t count) {
+  visit_variant(problem, [&](auto real, auto term) {
+    backward<decltype(real), decltype(term)>(problem, gradient, begin, begin + count);
   });
 }
 

@@ -1,0 +1,151 @@
+// The Tile of core/heads.h on the CPU, and the run of a mask that tiles are cut from.
+#pragma once
+
+#include <cstdlib>
+
+#include "core/heads.h"
+#include "cpu/simd/fingerprint.h"
+#include "cpu/simd/math.h"
+
+namespace pg::cpu::PG_ISA {
+
+// Zeroed. Not a std::vector, whose code the linker may share with a narrower instruction set.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) {
+    const size_t bytes = ceil_div(count * sizeof(T) + 1, 64) * 64;
+    data_ = static_cast<T*>(std::aligned_alloc(64, bytes));
+    if (!data_) std::abort();  // nothing may be thrown across OpenMP's threads
+    memset(static_cast<void*>(data_), 0, bytes);
+  }
+  ~Buffer() { std::free(data_); }
+  Buffer(const Buffer&) = delete;
+
+  PG_INLINE operator T*() const { return data_; }
+
+ private:
+  T* data_;
+};
+
+template <class Real>
+inline constexpr int kTilePositions = kSlots * kLanes<Real>;
+
+// Room for `count` values and a tile more, which also keeps rows out of each other's cache sets.
+template <class Real>
+PG_INLINE int64_t padded(int64_t count) {
+  return ceil_div(count, kTilePositions<Real>) * kTilePositions<Real> + kLanes<Real>;
+}
+
+template <class Real>
+PG_INLINE Slots<Vector<Real>> load_slots(const Real* values) {
+  Slots<Vector<Real>> slots;
+  PG_EACH_SLOT(k) slots[k] = load<Vector<Real>>(values + k * kLanes<Real>);
+  return slots;
+}
+
+template <class Real>
+PG_INLINE void store_slots(Real* values, const Slots<Vector<Real>>& slots) {
+  PG_EACH_SLOT(k) store(values + k * kLanes<Real>, slots[k]);
+}
+
+template <class RealType>
+struct MaskTile {
+  using Real = RealType;
+  using V = Vector<Real>;
+  using Bits = Vector<Unsigned<sizeof(Real)>>;
+  using Math = std::conditional_t<sizeof(Real) == 4, QuickMath, VectorMath<Real>>;
+  static constexpr int kGroup = 4;
+
+  Slots<V> label, weight;
+  Slots<V> values;  // the loss, or in the backward pass its gradient
+  Real* planes;     // the logits, which their gradient overwrites
+  const Real* dense;
+  int64_t stride;  // of both, from class to class
+  ClassSums<V>* sums;
+  // Memory that is fetched a little with each class, for the next run.
+  const char* ahead = nullptr;
+  int64_t ahead_stride = 0, ahead_step = 0;
+
+  template <bool kFirst>
+  PG_INLINE Slots<V> logits(int c) const {
+    if (kFirst && ahead) {
+      PG_EACH_SLOT(k) prefetch(ahead, c * ahead_stride + k * ahead_step);
+    }
+    return load_slots(planes + c * stride);
+  }
+  PG_INLINE Slots<V> targets(int c) const { return load_slots(dense + c * stride); }
+  PG_INLINE void write(int c, const Slots<V>& gradient) const {
+    store_slots(planes + c * stride, gradient);
+  }
+  PG_INLINE void add_sums(int c, const ClassSums<V>& more) const {
+    PG_UNROLL
+    for (int which = 0; which < kSums; ++which) sums[c].at[which] += more.at[which];
+  }
+};
+
+// Consecutive positions of a mask. What follows the last, to the end of a tile, is ignored.
+template <class Real>
+struct MaskRun {
+  const Segmentation& problem;
+  const int64_t stride;
+  Buffer<Real> label, weight, values, dense;
+
+  MaskRun(const Segmentation& problem, int most)
+      : problem(problem),
+        stride(padded<Real>(most)),
+        label(stride),
+        weight(stride),
+        values(stride),
+        dense(problem.is_dense ? stride * problem.classes : 0) {
+    for (int i = 0; i < stride; ++i) weight[i] = 1;
+  }
+
+  bool is_reduced() const { return problem.loss.reduction != Reduction::kNone; }
+
+  void read(int64_t begin, int count) {
+    for (int i = count; i < padded<Real>(count); ++i) label[i] = kIgnoredLabel;
+    if (problem.is_dense) {
+      memset(label, 0, count * sizeof(Real));
+      Operand plane = problem.target;
+      for (int c = 0; c < problem.classes; ++c, plane.data += problem.target_class_stride)
+        read_tile<Real>(plane, begin, count, dense + c * stride);
+      return;
+    }
+    const int classes = problem.classes;
+    const Predicate valid = problem.valid_labels;
+    const double ignored = problem.ignored_value;
+    visit_dtype(problem.target.dtype, [&](auto element) {
+      using T = typename decltype(element)::Type;
+      gather<T, int32_t>(problem.target, begin, count, classified_, [=](T stored) PG_LAMBDA {
+        return Segmentation::classify(stored, classes, valid, ignored);
+      });
+    });
+    for (int i = 0; i < count; ++i) label[i] = classified_[i];
+    if (const auto* weights = static_cast<const Real*>(problem.weight)) {
+      for (int i = 0; i < count; ++i) weight[i] = weights[greater(classified_[i], 0)];
+    }
+  }
+
+ private:
+  Buffer<int32_t> classified_{stride};
+};
+
+// Copies consecutive logits of one class, with zeros to the end of a vector. Every logit goes
+// through here once in each pass, in the same runs, so this is where the fingerprint is taken.
+template <class Real>
+void stage_logits(const ClassScores& logits, int c, int64_t begin, int count, Real* plane,
+                  Fingerprint& fingerprint) {
+  Operand source = logits.rows;
+  source.data += c * logits.class_stride;
+  store(plane + count / kLanes<Real> * kLanes<Real>, Vector<Real>{});
+  read_tile(source, begin, count, plane);
+  for (int first = 0; first < count; first += kPrintClasses) {
+    RowPrint<Real> print(begin + first + c * int64_t{0x9e3779b1}, 0);
+    for (int i = 0; i < lesser(count - first, kPrintClasses); i += kLanes<Real>)
+      print.add(load<Vector<Real>>(plane + first + i), i);
+    fingerprint.add(print);
+  }
+}
+
+}  // namespace pg::cpu::PG_ISA

@@ -1,0 +1,132 @@
+"""`overlap_sums`, and `safe_dice_loss` from them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyguard_kernels.ops import fusing, masks, tensor_types
+from pyguard_kernels.ops.fused_segmentation import SIGMOID, SOFTMAX, MaskOptions, fused_segmentation
+from pyguard_kernels.ops.labels import require_class_weights
+from pyguard_kernels.runtime import arguments
+from pyguard_kernels.runtime.casts import refuse_dtype
+
+_HEADS = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
+
+
+class OverlapSums(NamedTuple):
+    """Sums over each sample's counted positions, as (N, C), of a probability p and its target y."""
+
+    intersection: Tensor  # of p * y
+    predicted: Tensor  # of p
+    predicted_squared: Tensor  # of p * p
+    target: Tensor  # of y
+    cross_entropy: Tensor  # the mean over the batch
+
+
+def overlap_sums(
+    input: Tensor,
+    target: Tensor,
+    *,
+    activation: str = "softmax",
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    upsample: bool = False,
+    align_corners: bool = False,
+) -> OverlapSums:
+    """The differentiable parts of Dice, Jaccard and Tversky losses, checked and fused.
+
+    They are float32, or float64 for float64 logits. `weight` is the cross entropy's.
+    """
+    loss, sums = _score(
+        input, target, weight, "overlap_sums", activation, ignore_index, upsample, align_corners
+    )
+    return OverlapSums(sums[0], sums[1], sums[2], sums[3].detach(), loss)
+
+
+def safe_dice_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    activation: str = "softmax",
+    cross_entropy: float = 0.0,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    include_background: bool = True,
+    batch: bool = False,
+    squared: bool = False,
+    smooth: float = 1e-5,
+    upsample: bool = False,
+    align_corners: bool = False,
+) -> Tensor:
+    """The mean over samples and classes of `1 - (2I + smooth) / (P + Y + smooth)`.
+
+    `cross_entropy` times the mean cross entropy is added, and `weight` is that one's. With `batch`
+    the sums run over the batch, and with `squared` P and Y are sums of squares.
+    """
+    op = "dice_loss"
+    cross_entropy = arguments.real(cross_entropy, op, "cross_entropy")
+    smooth = arguments.real(smooth, op, "smooth")
+    if cross_entropy < 0 or smooth < 0:
+        raise ValueError(f"{op}: cross_entropy and smooth must not be negative")
+    if weight is not None and not cross_entropy:
+        raise ValueError(f"{op}: weight is the cross entropy's, and cross_entropy is 0")
+    loss, sums = _score(
+        input,
+        target,
+        weight,
+        op,
+        activation,
+        ignore_index,
+        upsample,
+        align_corners,
+        wants_loss=cross_entropy > 0,
+        squares_target=bool(squared),
+    )
+    if not include_background:
+        if input.size()[1] == 1:
+            raise ValueError(f"{op}: input has one channel, so it has no background to leave out")
+        sums = sums[..., 1:]
+    intersection, predicted, predicted_squared, targeted = sums.sum(1) if batch else sums
+    sizes = (predicted_squared if squared else predicted) + targeted
+    dice = 1 - ((2 * intersection + smooth) / (sizes + smooth)).mean()
+    # Unwanted, the loss is 0, or NaN while a failure is pending.
+    total: Tensor = dice + (cross_entropy or 1) * loss
+    return total.to(fusing.autocast_dtype(input, input.dtype))
+
+
+def _score(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    op: str,
+    activation: str,
+    ignore_index: int | None,
+    upsample: bool,
+    align_corners: bool,
+    wants_loss: bool = True,
+    squares_target: bool = False,
+) -> tuple[Tensor, ...]:
+    if tensor_types.can_unwrap(input, target, weight):
+        rest = op, activation, ignore_index, upsample, align_corners, wants_loss, squares_target
+        return tensor_types.on_plain_operands(_score, input, target, weight, *rest)
+    fusing.require_tensors(op, input=input, target=target, weight=weight)
+    if activation not in _HEADS:
+        raise ValueError(f"{op}: activation must be 'softmax' or 'sigmoid', not {activation!r}")
+    if not input.is_floating_point():
+        refuse_dtype(input, [torch.float32], op, "input")
+    is_dense = masks.is_dense(op, input, target, upsample, activation == "sigmoid")
+    require_class_weights(op, input, weight)
+    options = MaskOptions(
+        op,
+        fusing.real_dtype(input.dtype),
+        True,
+        _HEADS[activation],
+        None if ignore_index is None else arguments.integer(ignore_index, op, "ignore_index"),
+        is_dense,
+        bool(align_corners),
+        wants_loss,
+        squares_target,
+        reduction=fusing.MEAN if wants_loss else fusing.SUMMED,
+    )
+    return fused_segmentation((input, target, weight), options)[:2]

@@ -1,0 +1,174 @@
+"""`confusion_matrix` and `iou`."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyguard_kernels.diagnosis.evidence import FINITE, WHOLE, Rule
+from pyguard_kernels.diagnosis.shapes import explain_shape
+from pyguard_kernels.ops import fusing, masks, tensor_types
+from pyguard_kernels.ops.fused import FusedOp, Operands, Outputs
+from pyguard_kernels.ops.fused_segmentation import ARGMAX, IDS, Scoring
+from pyguard_kernels.ops.labels import label_rule
+from pyguard_kernels.runtime import arguments, backend, kinds, shards
+from pyguard_kernels.runtime.checked import already_checked
+from pyguard_kernels.runtime.dispatch import enforce
+from pyguard_kernels.runtime.failures import as_error
+from pyguard_kernels.runtime.site import locate
+from pyguard_kernels.runtime.verdicts import Result
+
+_OP = "confusion_matrix"
+
+
+def confusion_matrix(
+    input: Tensor,
+    target: Tensor,
+    num_classes: int | None = None,
+    *,
+    ignore_index: int | None = -100,
+    upsample: bool = False,
+    align_corners: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Counts as int64 (C, C), with a row for each true class and a column for each predicted one.
+
+    `input` is (N, C, ...) logits, or predicted ids shaped as `target` may be. The counts are added
+    to `out`, if given. A batch that fails adds nothing.
+    """
+    fusing.require_tensors(_OP, input=input, target=target, out=out)
+    if tensor_types.can_unwrap(input, target):
+        same = partial(
+            confusion_matrix,
+            ignore_index=ignore_index,
+            upsample=upsample,
+            align_corners=align_corners,
+        )
+        matrix = tensor_types.on_plain_operands(same, input, target, num_classes)
+        return matrix if out is None else out.add_(matrix)
+    is_ids = _holds_ids(input, target)
+    if is_ids:
+        _require_same_places(input, target, upsample)
+        classes = (
+            out.size()[0] if num_classes is None and out is not None and out.dim() else num_classes
+        )
+        if classes is None:
+            raise ValueError(f"{_OP}: input holds predicted ids, so num_classes must be given")
+    else:
+        masks.is_dense(_OP, input, target, upsample, False)
+        classes = input.size()[1]
+        if num_classes not in (None, classes):
+            raise ValueError(
+                f"{_OP}: num_classes is {num_classes}, but input has {classes} channels"
+            )
+    if (classes := arguments.integer(classes, _OP, "num_classes")) < 1:
+        raise ValueError(f"{_OP}: num_classes must be positive, and is {classes}")
+    if out is not None and (out.dtype != torch.int64 or out.size() != (classes, classes)):
+        raise ValueError(
+            f"{_OP}: out must be int64 ({classes}, {classes}), and is "
+            f"{kinds.dtype_name(out.dtype)} {tuple(out.shape)}"
+        )
+    if ignore_index is not None:
+        ignore_index = arguments.integer(ignore_index, _OP, "ignore_index")
+    options = CountOptions(IDS if is_ids else ARGMAX, classes, ignore_index, bool(align_corners))
+    matrix, poison = _counts((input.detach(), target.detach()), options)[:2]
+    matrix = matrix.masked_fill(poison.isnan(), 0)  # the failure may still be pending
+    return matrix if out is None else out.add_(matrix)
+
+
+def iou(matrix: Tensor) -> Tensor:
+    """Each class's intersection over union. NaN for one that was neither true nor predicted."""
+    kinds.require_tensor(matrix, "iou", "matrix")
+    if matrix.dim() != 2 or matrix.size()[0] != matrix.size()[1]:
+        raise ValueError(f"iou: matrix must be (C, C), and has shape {tuple(matrix.shape)}")
+    hits = matrix.diagonal()
+    return hits / (matrix.sum(0) + matrix.sum(1) - hits)
+
+
+def _holds_ids(input: Tensor, target: Tensor) -> bool:
+    if not input.is_floating_point() or input.dim() < 2 or input.size()[1] == 1:
+        return True
+    return input.size() == target.size() or input.dim() < target.dim()
+
+
+def _require_same_places(ids: Tensor, target: Tensor, upsample: bool) -> None:
+    if upsample:
+        raise ValueError(f"{_OP}: upsample needs logits, and input holds predicted ids")
+    shorter, longer = (ids, target) if ids.dim() < target.dim() else (target, ids)
+    has_channel = longer.dim() == shorter.dim() + 1 > 1 and longer.size()[1] == 1
+    if (longer[:, 0] if has_channel else longer).size() != shorter.size() or not ids.dim():
+        raise as_error(
+            [explain_shape(_OP, "target", tuple(target.shape), tuple(ids.shape), locate())]
+        )
+
+
+class CountOptions(NamedTuple):
+    head: int
+    classes: int
+    ignore_index: int | None
+    align_corners: bool
+
+
+class FusedCounts(FusedOp[CountOptions]):
+    """Its results are the matrix, and a number that is NaN if the batch failed."""
+
+    name, operands, options, results = _OP, "Tensor input, Tensor target", CountOptions, 2
+
+    def allocate(self, operands: Operands, options: CountOptions) -> Outputs:
+        input = operands[0]
+        matrix = fusing.new_empty(input, (options.classes, options.classes), dtype=torch.int64)
+        return matrix, fusing.new_empty(input, (), dtype=torch.float32)
+
+    def forward(self, operands: Operands, outputs: Outputs, options: CountOptions) -> Result | None:
+        (input, target), (matrix, poison) = operands, outputs
+        real = fusing.real_dtype(input.dtype)
+        return backend.native.segmentation_forward(
+            input,
+            target,
+            None,
+            Scoring(*options[:3], align_corners=options.align_corners),
+            fusing.new_empty(input, (backend.native.saved_header_size,), dtype=real),
+            poison,
+            None,
+            matrix.zero_(),
+            None,
+            fusing.lender(input),
+        )
+
+    def rules(self, operands: Operands, options: CountOptions) -> tuple[Rule, ...]:
+        """In the order of CrossEntropy::Tensor."""
+        of_target = label_rule(_OP, options.classes, options.ignore_index)
+        of_input = Rule(FINITE, 0, 0, None, _OP, "input")
+        if options.head == IDS:
+            origin = kinds.describe_size("num_classes={}", options.classes)
+            of_target = of_target._replace(origin=origin)
+            of_input = Rule(WHOLE, 0, options.classes - 1, None, _OP, "input", "label", origin)
+        return of_target, of_input, of_input, of_input
+
+    def portable(self, operands: Operands, options: CountOptions) -> Outputs:
+        (input, target), classes = map(shards.whole, operands), options.classes
+        of_target, of_input, *_ = self.rules(operands, options)
+        target = enforce(target, of_target)
+        counted, is_bad = masks.judged(target, of_target)
+        if options.head == IDS:
+            input = input if input.is_floating_point() else input.long()
+            predicted = enforce(input.where(counted.reshape(input.size()), 0), of_input)
+            is_unknown = masks.judged(predicted, of_input)[1]
+        else:
+            real = fusing.real_dtype(input.dtype)
+            logits = masks.resized(
+                input.to(real), masks.sizes_of(input, target), options.align_corners
+            )
+            predicted, is_unknown = logits.argmax(1), logits.isnan().any(1)
+            is_unknown = is_unknown & counted.reshape(is_unknown.size())
+            enforce(input.masked_fill(~is_unknown.any(), 0), of_input)
+        cells = target.long().flatten() * classes + predicted.long().flatten()
+        counted = counted.flatten() & ~is_unknown.flatten()
+        matrix = cells.new_zeros(classes * classes)
+        matrix = already_checked(matrix.index_add, 0, cells.where(counted, 0), counted.long())
+        has_failed = is_bad.any() | is_unknown.any()
+        return matrix.view(classes, classes), torch.where(has_failed, torch.nan, 0.0)
+
+
+_counts = FusedCounts()
