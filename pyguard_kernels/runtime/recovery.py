@@ -59,6 +59,13 @@ def restore_buffers(account: Account, is_certain: bool = False) -> None:
             batch.restore()
 
 
+def restore_nonfinite_buffers(account: Account) -> None:
+    """After a loss that is not finite, which has failed no check."""
+    for snapshots in _snapshots(account):
+        if snapshots.step.has_turned_nonfinite():
+            snapshots.step.restore()
+
+
 def undo_batch(account: Account, failures: Failures, is_certain: bool = False) -> None:
     """The step's other micro-batches are kept, unless its gradients have been unscaled."""
     if _reset_scalers(account.progress):

@@ -86,9 +86,10 @@ def _bad_gradient(account: Account, optimizer: Any, scaler: GradScaler | None) -
         return None
     loss = account.progress.bad_loss
     if scaler and torch_private.overflow_found(scaler, optimizer) is not False:
-        # The scaler will skip the step. But no scale cures a bad loss, whose buffers need undoing.
-        is_bad_batch = loss is not None and account.mode is Mode.SKIPPING
-        if not is_bad_batch and can_back_off(scaler):
+        # The scaler will skip the step. But no scale cures a bad loss, or what it did to buffers.
+        if loss:
+            recovery.restore_nonfinite_buffers(account)
+        if not (loss and account.skipper) and can_back_off(scaler):
             return None
     return gradients.report_step(optimizer, *bad, loss)
 

@@ -172,6 +172,16 @@ def test_a_scaler_class_from_after_the_block_began(emulator, model):
     assert scaler.state_dict() == Own("cpu").state_dict()
 
 
+def test_a_nan_batch_that_a_scaler_skips_leaves_no_nan_buffer(gpu, model):
+    model, scaler = model.to(gpu), torch.amp.GradScaler(gpu)
+    before, optimizer = state_of(model), torch.optim.SGD(model.parameters(), 1)
+    with pg.guard(deferred=True):
+        with pytest.warns(pg.GuardWarning, match="the loss is NaN"):
+            scaler.scale(model(NAN.to(gpu)).sum()).backward()
+        scaler.step(optimizer)
+    assert_same(state_of(model), before)
+
+
 def edited_loss(logits):
     loss = pg.safe_cross_entropy(logits, GOOD)
     logits.data[0] += torch.arange(3)

@@ -93,10 +93,8 @@ def _mend() -> None:
         return
     if ledger.has_unread():
         sync_points.mend(account)
-    progress = account.progress
-    # A NaN loss has failed no check yet, but its step will be dropped.
-    if progress.bad_loss and account.skipper and progress.buffers.step.has_turned_nonfinite():
-        progress.buffers.step.restore()
+    if account.progress.bad_loss:
+        recovery.restore_nonfinite_buffers(account)
 
 
 def _mending_first(save: Function) -> Function:
