@@ -6,7 +6,7 @@ runs exactly the code that it ran before.
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +25,10 @@ from pyguard_kernels.runtime import kinds, torch_private
 from pyguard_kernels.runtime.reading import examine, survey
 from pyguard_kernels.runtime.site import locate
 
-# Each may know where the NaN in a tensor was made, which is the better report.
-tracers: list[Callable[[Tensor], Report | None]] = []
+
+def trace(t: Tensor) -> Report | None:
+    """`watch` replaces this with a function that knows where the NaN in `t` was made."""
+    return None
 
 
 @shared
@@ -53,8 +55,7 @@ def _explain(refusal: torch_private.Refusal, where: Where) -> Report:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
     if (facts := examine(t, is_finite)) and facts.nan:
-        traced = next(filter(None, (trace(t) for trace in tracers)), None)
-        return traced or wording.explain_nan(is_finite, _facts_where(t.isnan(), t), where)
+        return trace(t) or wording.explain_nan(is_finite, _facts_where(t.isnan(), t), where)
     if t is not refusal.checked and (report := _before_normalising(t, is_finite, where)):
         return report
     bad = ~constraint.check(refusal.checked)

@@ -23,7 +23,7 @@ class _Place(NamedTuple):
 
 
 def name_samples(report: Report, rule: Rule, facts: Facts) -> Report:
-    if report.kind == "edited":
+    if report.kind == "edited" or report.samples:
         return report
     try:
         return with_samples(report, _samples(rule, facts))

@@ -67,7 +67,7 @@ class GradientScan:
 
 
 def report_step(optimizer: Any, parameter: Tensor, facts: Facts, loss: Facts | None) -> Report:
-    name, model = _name_of(parameter)
+    name, model = name_of(parameter)
     if not name:
         index = next(i for i, p in enumerate(parameters_of(optimizer)) if p is parameter)
         name = f"parameters[{index}]"
@@ -92,7 +92,7 @@ def _values_of(t: Tensor) -> Tensor | None:
     return t if is_readable else None
 
 
-def _name_of(parameter: Tensor) -> tuple[str, str]:
+def name_of(parameter: Tensor) -> tuple[str, str]:
     """Its path in the largest module that has it, and that module's class.
 
     A parameter has no link to its module, so this searches the heap. Only a failure pays for that.

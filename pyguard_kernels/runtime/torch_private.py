@@ -285,3 +285,47 @@ def refusal_in(frame: FrameType) -> Refusal | None:
     if caller and caller.f_code is torch.distributions.Categorical.__init__.__code__:
         given = caller.f_locals[known["param"]]
     return Refusal(known["self"], known["param"], known["constraint"], checked, given)
+
+
+# Following a program's ops.
+def has_gradient_hooks(t: torch.Tensor) -> bool:
+    return bool(t._backward_hooks)
+
+
+def set_lowest_function_mode(mode: Any, is_on: bool) -> bool:
+    """Puts `mode` on this thread's stack or takes it off, and tells whether it was on.
+
+    Every `with` block pops the top, so it goes beneath them. Only `set_default_device` pops the
+    bottom, and only its mode has an `old_device`.
+    """
+    stack = [
+        torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())
+    ]
+    was_on = any(each is mode for each in stack)
+    if was_on != is_on:
+        for _ in stack:
+            torch._C._pop_torch_function_stack()
+        stack = [each for each in stack if each is not mode]
+        if is_on:
+            stack.insert(int(bool(stack) and hasattr(stack[0], "old_device")), mode)
+        for each in stack:
+            torch._C._push_on_torch_function_stack(each)
+    return was_on
+
+
+def around_compiled_calls(notify: Callable[[FrameType, bool], None]) -> None:
+    """From now on `notify` is called before and after each call of a compiled function.
+
+    It is given the frame of that call and, before it, whether Dynamo will be on.
+    """
+    from torch._dynamo import eval_frame
+
+    set_callback = eval_frame._maybe_set_eval_frame
+
+    def notifying(callback: Any) -> Any:
+        if (call := sys._getframe(1)).f_code.co_name == "compile_wrapper":
+            notify(call, callback is not None)
+        return set_callback(callback)
+
+    never_compile(notifying.__code__)
+    eval_frame._maybe_set_eval_frame = notifying

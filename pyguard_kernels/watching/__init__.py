@@ -1,4 +1,4 @@
-"""Names the first module whose output, or whose gradient, turns NaN."""
+"""Names the op and the line that made a NaN."""
 
 from pyguard_kernels.watching.watcher import watch, watch_every_module
 

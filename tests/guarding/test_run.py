@@ -126,7 +126,7 @@ def test_every_option_reaches_a_program_that_imports_us_first(start):
         torch.compile(lambda t: t + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
         print("Fused" in loss.grad_fn.name(), len(pending.ledger.current().blocks), len(graphs))
         try:
-            torch.nn.Tanh()(torch.tensor(torch.nan))
+            torch.nn.Tanh()(torch.tensor(torch.nan)).item()
         except pg.GuardError as error:
             print(error.report.op)
     """

@@ -1,16 +1,23 @@
 """`watch`, with verdicts at once and, through the emulator, as late as they can come."""
 
+import contextlib
 import copy
+import functools
+import gc
 import pickle
+import warnings
 from collections import OrderedDict
+from math import inf, nan
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pyguard_kernels as pg
-from pyguard_kernels.watching import watch_every_module
+from pyguard_kernels.runtime.ledger import ledger
+from pyguard_kernels.watching import steps, watch_every_module
 from tests.conftest import HAS_GPU
 
 
@@ -41,100 +48,291 @@ def chain(**modules):
 
 def failure(model, x, loss=torch.sum):
     with pytest.raises(pg.GuardError) as caught, pg.watch(model):
-        loss(model(x.requires_grad_())).backward()
+        loss(model(x.requires_grad_(x.is_floating_point()))).backward()
     assert caught.value.report.kind == "finite" and "also:" not in str(caught.value)
+    assert f"--> {__file__}:" in str(caught.value) and caught.value.report.hints
     return " ".join(str(caught.value).split())
 
 
-def test_names_the_first_module_whose_output_is_nan(place):
+def failure_of(function, x):
+    return failure(Apply(lambda x, _: function(x)), torch.as_tensor(x))
+
+
+def attend(x):
+    hidden = torch.tensor([[False, True], [True, True]])
+    return x.masked_fill(hidden, -inf).softmax(-1)
+
+
+def ctc(x):
+    return F.ctc_loss(x.log_softmax(2), torch.tensor([[1, 1]]), [2], [2])
+
+
+# The function, its input, and what the message must hold.
+MADE = {
+    "log": (torch.log, [[1.0, 2], [3, -0.5]], ["NaN comes from log: input[1, 1] = -0.5"]),
+    "0 / 0": (lambda x: x / x.sum(1, True), [[1.0], [0]], ["input[1, 0] = 0.0, other[1, 0] = 0.0"]),
+    "reflected": (lambda x: 2 / x, [1.0, 0], ["Inf comes from div: input = 2, other[1] = 0.0"]),
+    "power": (lambda x: x**0.3, [-2.0], ["pow: input[0] = -2.0, exponent = 0.3", "negative"]),
+    "acos": (torch.acos, [1.0000001], ["acos: input[0] = 1.0000001"]),
+    "masked row": (attend, [[1.0, 2], [3, 4]], ["softmax: row [1] is all -inf"]),
+    "one element": (lambda x: x[:1].std(), [1.0, 2], ["std: it is taken over one element"]),
+    "empty": (lambda x: x[x > 5].mean(), [1.0], ["mean: input is empty"]),
+    "0 * log 0": (
+        lambda x: x * x.log(),
+        [1.0, 0],
+        ["mul: input[1] = 0.0, other[1] = -Inf", "Inf comes from log: input[1] = 0.0"],
+    ),
+    "NaN after many Infs": (
+        lambda x: x / 0,
+        [1.0] * 20 + [0],
+        ["NaN comes from div: input[20] = 0.0"],
+    ),
+    "exp": (lambda x: x.exp() / x.exp().sum(), [1.0, 99], ["exp: input[1] = 99.0", "logsumexp"]),
+    "float16": (
+        lambda x: (x.half() * 6e4).relu().softmax(0),
+        [2.0, 1],
+        ["NaN comes from softmax", "Inf comes from mul", "bfloat16"],
+    ),
+    "cast": (lambda x: x.half(), [7e4], ["Inf comes from half: input[0] = 70000.0", "65504"]),
+    "eps": (lambda x: F.normalize(x.half()), [[0.0, 0]], ["normalize", "eps is 0 in float16"]),
+    "ctc": (ctc, [[[0.0, 0]]] * 2, ["ctc_loss", "zero_infinity"]),
+    "through copies": (
+        lambda x: torch.cat([x, x.sqrt().relu()]).flip(0).reshape(2, -1).T.contiguous() + 1,
+        [1.0, -1],
+        ["sqrt: input[1] = -1.0"],
+    ),
+    "through a long chain": (
+        lambda x: functools.reduce(lambda y, _: y * 2 - y, range(99), x.sqrt()),
+        [-1.0],
+        ["sqrt: input[0] = -1.0"],
+    ),
+    "not the discarded one": (
+        lambda x: x.detach().log().nan_to_num() + (x - 9).sqrt(),
+        [-1.0],
+        ["sqrt: input[0] = -10.0"],
+    ),
+    "written into a slice": (
+        lambda x: torch.zeros(3).index_put_((torch.tensor([1]),), x.log()) * 2,
+        [-1.0],
+        ["log: input[0] = -1.0"],
+    ),
+    "in place": (lambda x: (x - 9).log_(), [1.0], ["comes from log", "overwritten in place"]),
+    "backward": (
+        lambda x: (x * 0).sqrt(),
+        [1.0],
+        ["backward pass of sqrt: input[0] = 0.0", "infinite at 0", "(x * 0).sqrt()"],
+    ),
+    "backward of a distance": (
+        lambda x: (x - x.detach()).square().sum().pow(0.5),
+        [1.0, 2],
+        ["backward pass of pow: input = 0.0, exponent = 0.5"],
+    ),
+    "backward through complex numbers": (
+        lambda x: torch.view_as_real(torch.fft.rfft(x * 2)).square().sum(-1).sqrt(),
+        [1.0, 1],
+        ["backward pass of sqrt: input[1] = 0.0"],
+    ),
+    "behind a where": (
+        lambda x: torch.where(x > 0, x.sqrt(), 0),
+        [1.0, -1],
+        ["sqrt: input[1] = -1.0", "forward pass discards"],
+    ),
+    "with the data": (torch.tanh, [[1.0], [nan]], ["came with the data, in input", "sample 1"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("case", MADE)
+def test_names_the_op_its_operands_and_why(place, case):
+    function, x, words = MADE[case]
+    text = failure_of(function, x)
+    assert [each for each in words if each not in text] == []
+
+
+def test_names_the_line_and_the_module(place):
     block = chain(relu=nn.ReLU(), root=Apply(lambda x, _: (x - 9).sqrt()), after=nn.Linear(4, 4))
     text = failure(chain(stem=nn.Linear(4, 4), block=block), torch.ones(2, 4))
-    assert text.startswith("watch: the first NaN is in the output of block.root (Apply in Seq")
-    assert "8 NaN" in text and "inputs: fine parameters: fine buffers: fine" in text
-    assert "loss(model(x.requires_grad_()))" in text and "it made the NaN" in text
+    assert "in <lambda> block = chain(" in text and "module: block.root (Apply in Seq" in text
+    assert "8 NaN" in text and "reached: the loss" in text
 
 
-@pytest.mark.parametrize("child", [nn.Identity, nn.Tanh])
-def test_a_parents_own_code_is_not_blamed_on_its_child(place, child):
-    text = failure(chain(block=Apply(lambda x, c: c(x) / 0 * 0, child())), torch.ones(2))
-    assert "output of block (Apply" in text and "own code, not a submodule" in text
+def test_a_nan_made_in_a_loss_outside_the_model(place):
+    text = failure(nn.Linear(2, 2), torch.ones(2), lambda y: (-y.abs() - 1).log().sum())
+    assert "comes from log" in text and "module:" not in text
+    text = failure(nn.Linear(2, 2), torch.ones(2), lambda y: (y * 0).sqrt().sum())
+    assert "backward pass of sqrt" in text and "the gradient of" in text
 
 
-@pytest.mark.parametrize("child", [nn.Identity, lambda: nn.ReLU(inplace=True)])
-def test_says_that_the_input_was_already_bad(place, child):
-    text = failure(chain(block=Apply(lambda x, c: c(x.log()), child())), -torch.ones(2))
-    assert "block.child" in text and "inputs: already bad: input (2 NaN)" in text
+def test_a_target_that_is_nan_came_from_outside(place):
+    target = torch.tensor([1, nan])
+    text = failure(nn.Linear(2, 2), torch.ones(2), lambda y: ((y - target) * ~target.isnan()).sum())
+    assert "from outside" in text and "other[1] = NaN" in text and "NaN times 0" in text
 
 
-def test_a_tensor_changed_in_place_is_read_again(place):
-    model = Apply(
-        lambda x, c: c[1](c[0](x).sub_(9).log_()), nn.Sequential(nn.Linear(2, 2), nn.Tanh())
-    )
-    assert "inputs: already bad" in failure(model, torch.ones(2))
+@pytest.mark.parametrize("training", [False, True])
+def test_a_row_of_padding(place, training):
+    attention, padding = nn.MultiheadAttention(4, 2, batch_first=True), torch.eye(3, 1) > 0
+    model = Apply(lambda x, c: c(x, x, x, key_padding_mask=padding.flip(0))[0], attention)
+    text = failure(model.train(training), torch.ones(3, 1, 4))
+    assert "key_padding_mask hides every key of row 2" in text
 
 
 def test_says_that_a_parameter_or_a_buffer_was_already_bad(place):
     model = chain(linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)).eval()
-    model.norm.running_var[1] = torch.nan
-    assert "buffers: already bad: running_var (1 NaN)" in failure(model, torch.ones(2, 4))
-    model.linear.weight.data[0, 0] = torch.nan
-    assert "parameters: already bad: weight (1 NaN)" in failure(model, torch.ones(2, 4))
+    model.norm.running_var[1] = nan
+    assert "the buffer norm.running_var already held NaN" in failure(model, torch.ones(2, 4))
+    model.linear.weight.data[0, 0] = nan
+    assert "the parameter linear.weight already held NaN" in failure(model, torch.ones(2, 4))
 
 
-def test_statistics_that_this_call_wrote_are_not_called_its_cause(place):
-    text = failure(nn.BatchNorm1d(2), torch.full((3, 2), torch.nan))
-    assert "perhaps from this call" in text and "was bad before" not in text
+def test_a_buffer_update_is_named_although_the_output_is_fine(place):
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(()))
+            self.register_buffer("unset", torch.tensor(nan))
+
+        def forward(self, x):
+            self.mean.lerp_(x.detach()[x > 5].mean(), 0.1)
+            return x * 2
+
+    text = failure(Averaging(), torch.ones(2))
+    assert "mean: input is empty" in text and "reached: the buffer mean" in text
+    norm = Apply(lambda x, child: child(x).nan_to_num(), nn.BatchNorm1d(1))
+    assert "buffer child.running_mean" in failure(norm, torch.tensor([[1], [nan]]))
 
 
-def test_points_to_an_earlier_inf(place):
-    grow = Apply(lambda x, _: x.half() * 6e4)
-    text = failure(chain(grow=grow, keep=nn.ReLU(), softmax=nn.Softmax(0)), torch.full((3,), 2.0))
-    assert "output of softmax" in text and "earlier: 3 Inf in output of grow" in text
-    assert "input before its ReLU (3 Inf)" in text
-    assert "bfloat16" in text and "made the NaN" not in text
-
-
-def test_looks_into_keywords_and_nested_outputs(place):
-    model = Apply(lambda x, _: {"fine": x, "parts": [x > 0, x.log()]})
+def test_an_optimizer_step_is_named_at_that_step(place):
+    model = nn.Linear(2, 2).half()
+    optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(pg.GuardError) as caught, pg.watch(model):
-        model(x=torch.tensor([-1.0, torch.inf]))
-    assert "output['parts'][1][0] = NaN" in str(caught.value)
-    assert "x (1 Inf)" in str(caught.value)
+        model(torch.zeros(2).half()).sum().backward()
+        optimizer.step()
+    assert "the step of Adam made weight NaN" in str(caught.value)
+    assert "optimizer.step()" in str(caught.value) and "is 0 in float16" in str(caught.value)
 
 
-def test_names_the_module_whose_gradient_is_nan(place):
-    norm = Apply(lambda x, _: (x * 0).sqrt())
-    text = failure(chain(a=nn.Linear(2, 2), norm=norm, b=nn.Linear(2, 2)), torch.ones(1, 2))
-    assert text.startswith("watch: the first NaN is in a gradient from norm (Apply")
+@pytest.mark.parametrize("clips", [False, True])
+def test_an_infinite_gradient_stops_the_step_unless_it_is_mended(place, clips):
+    model = Apply(lambda x, child: child.bias.sqrt(), nn.Linear(1, 1))
+    nn.init.zeros_(model.child.bias)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    refusal = pytest.raises(pg.GuardError, match="backward pass of sqrt")
+    with contextlib.nullcontext() if clips else refusal, pg.watch(model):
+        model(None).sum().backward()
+        if clips:
+            nn.utils.clip_grad_value_(model.parameters(), 1)
+        optimizer.step()
+    assert model.child.bias.item() == pytest.approx(-0.1 * clips)
+
+
+DISCARDED = {
+    "where": lambda x: torch.where(x > 0, x.detach().log(), x),
+    "nan_to_num": lambda x: x + x.detach().sqrt().nan_to_num(),
+    "a mask": lambda x: x * x.detach().log()[x > 0].sum(),
+    "nanmean": lambda x: x * x.detach().log().nanmean(),
+    "in the backward pass": lambda x: x.relu().sqrt(),
+    "an Inf": lambda x: x * (-1 / (x.detach() * 0).abs()).exp(),
+}
+
+
+@pytest.mark.parametrize("case", DISCARDED)
+def test_what_the_program_discards_raises_nothing(place, case):
+    model, x = Apply(lambda x, _: DISCARDED[case](x)), torch.tensor([1.0, -1], requires_grad=True)
+    with pg.watch(model):
+        for _ in range(5):
+            model(x).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_an_output_is_a_failure_unless_the_code_after_it_discards_the_nan(place):
+    model, x = Apply(lambda x, _: {"parts": [x > 0, x.log()]}), torch.tensor([1.0, -1])
+    with pg.watch(model):
+        first, second = model(x)["parts"][1], model(x)["parts"][1]
+        assert (first.nan_to_num() + (2 * second).nansum()).sum().item() == 0
+    with pytest.raises(pg.GuardError, match=r"output\['parts'\]\[1\] of Apply"), pg.watch(model):
+        model(x=x)
+    with pytest.raises(pg.GuardError, match="reached: argmax"), pg.watch(model):
+        model(x)["parts"][1][None][:, -1].argmax()
+
+
+def test_a_report_is_not_repeated_when_the_block_ends():
+    model = Apply(lambda x, _: x.log())
+    with pg.watch(model):
+        with pytest.raises(pg.GuardError, match="comes from log"):
+            model(-torch.ones(1)).item()
+        assert model(torch.ones(1)).item() == 0
+
+
+def test_sampling_distributions_and_safe_losses_give_the_origin(place, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    model, x = Apply(lambda x, _: x.log()), torch.tensor([[1.0, -1]])
+    with pytest.raises(pg.GuardError, match="from log"), pg.guard(), pg.watch(model):
+        model(x).softmax(1).multinomial(1)
+    with pytest.raises(ValueError, match="from log"), pg.watch(model):
+        torch.distributions.Normal(model(x), 1)
+    with pytest.raises(pg.GuardError) as caught, pg.watch(model):
+        pg.safe_cross_entropy(model(x), torch.tensor([0]))
+    assert "from log" in f"{caught.value} {caught.value.__cause__}"
 
 
 def test_of_two_users_of_a_tensor_the_guilty_one_is_named(place):
     block = Apply(lambda x, child: child(x) + (x * 0).sqrt(), nn.Linear(2, 2))
-    assert "gradient from block (Apply" in failure(
-        chain(a=nn.Linear(2, 2), block=block), torch.ones(2)
-    )
+    text = failure(chain(a=nn.Linear(2, 2), block=block), torch.ones(2))
+    assert "backward pass of sqrt" in text and "module: block (Apply" in text
 
 
-def test_names_the_parameter_whose_gradient_is_nan(place):
-    model = Apply(lambda x, child: x * (child.bias * 0).sqrt(), nn.Linear(2, 2))
-    assert "child.bias.grad[0] = NaN" in failure(model, torch.ones(2))
+def test_a_gradient_is_named_for_its_parameter_and_no_view_of_it(place):
+    model = Apply(lambda x, child: x @ (child.weight.T * 0).sqrt(), nn.Linear(2, 2))
+    text = failure(model, torch.ones(2))
+    assert "the gradient of child.weight" in text and "view_of" not in text
 
 
-def test_a_gradient_seen_through_a_transpose_is_called_a_view(place):
-    text = failure(nn.Linear(2, 1), torch.tensor([[1, torch.inf]]), lambda y: y.clamp(0, 1).sum())
-    assert "view_of_weight.grad[1, 0] = NaN" in text and "1 Inf in input of Linear" in text
+def test_a_custom_functions_backward_pass_is_named(place):
+    class Spoil(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient * nan)
 
-
-def test_a_nan_from_the_loss_is_not_blamed_on_the_model(place):
-    text = failure(nn.Linear(2, 2), torch.ones(2), lambda y: (y * 0).sqrt().sum())
-    assert "already NaN when it reaches Linear" in text and "look at the loss" in text
+    assert "backward pass of Spoil" in failure_of(lambda x: Spoil.apply(x * 2).sin(), [1.0])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_sees_gradients_inside_a_checkpoint(place, reentrant):
     inner = chain(norm=Apply(lambda x, _: (x * 0).sqrt()))
     block = Apply(lambda x, child: checkpoint(child, x, use_reentrant=reentrant), inner)
-    assert "from block.child.norm" in failure(chain(a=nn.Linear(2, 2), block=block), torch.ones(2))
+    text = failure(chain(a=nn.Linear(2, 2), block=block), torch.ones(2))
+    assert "backward pass of sqrt" in text and "block.child.norm" in text
+
+
+def test_operands_are_let_go_and_never_fill_the_memory(place, monkeypatch):
+    model, x = Apply(lambda x, _: (x * 2).sqrt() / 3), torch.ones(256, requires_grad=True)
+    gc.collect()
+    with pg.watch(model):
+        losses = [model(x).sum() for _ in range(3)]
+        for loss in losses:
+            loss.backward()
+        assert steps.Arguments.kept_bytes == 0
+    monkeypatch.setattr(steps, "MOST_BYTES", 0)
+    text = failure(model, -torch.ones(256))
+    assert "comes from sqrt" in text and "too large to keep" in text
+
+
+def test_a_forward_pass_never_waits_for_the_device(emulator):
+    model = Apply(lambda x, child: attend(child(x) + 1)[0].clone(), nn.Linear(2, 2))
+    with pg.watch(model):
+        output = model(torch.ones(2, 2))
+        assert len(ledger.current().queue) == 4  # the input, linear, add and softmax
+        output.nan_to_num()
+
+
+def test_a_warning_still_points_at_the_users_line():
+    shown = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, kind, path, *rest: shown.append(path)
+        with pg.watch(nn.Identity()):
+            torch.ones(1).std()
+    assert shown == [__file__]
 
 
 def test_the_weights_are_untouched(place):
@@ -182,16 +380,17 @@ def test_is_quiet_on_the_overflows_that_a_scaler_expects(place):
 
 def test_a_nan_that_no_scale_cures_is_reported(place):
     model = chain(a=nn.Linear(2, 2), norm=Apply(lambda x, _: (x * 0).sqrt()))
-    with pytest.raises(pg.GuardError, match="gradient from norm"):
+    with pytest.raises(pg.GuardError, match="backward pass of sqrt"):
         _train_scaled(model, 2.0**-11, 5)
 
 
 def test_other_models_are_left_alone_unless_every_module_is_watched():
-    other, nan = chain(tanh=nn.Tanh()), torch.tensor([torch.nan])
+    other, x = chain(tanh=nn.Tanh()), torch.tensor([nan], requires_grad=True)
     with pg.watch(nn.Linear(1, 1)):
-        assert other(nan).isnan()
-    with pytest.raises(pg.GuardError, match=r"tanh \(Tanh in Sequential\)"), watch_every_module():
-        other(nan)
+        other(x).sum().backward()
+        assert x.grad.isnan()
+    with pytest.raises(pg.GuardError, match="input of Sequential"), watch_every_module():
+        other(x)
 
 
 def test_leaves_nothing_behind_even_after_an_error():
@@ -202,16 +401,29 @@ def test_leaves_nothing_behind_even_after_an_error():
         assert len(pickle.dumps(model)) == size
         model(torch.full((2,), torch.nan))
     assert nn.Module.__call__ is call and torch.amp.GradScaler.scale is scale
+    assert not torch.overrides.has_torch_function((output,))
     (output * torch.nan).sum().backward()
     assert model.bias.grad.isnan().all()
+
+
+def test_other_modes_come_and_go_as_they_would():
+    model = nn.MultiheadAttention(2, 1).eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pg.watch(model):
+        with torch.device("meta"):
+            optimizer.step()
+            model(*[torch.ones(1, 2, device="cpu")] * 3)
+            assert torch.ones(1).is_meta
+        assert torch.ones(1).is_cpu
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
 def test_works_under_inference_mode_and_leaves_transforms_alone():
     model = chain(log=Apply(lambda x, _: x.log()))
     with pg.watch(model):
         assert torch.vmap(model)(torch.ones(2, 2)).eq(0).all()
-        with torch.inference_mode(), pytest.raises(pg.GuardError, match="output of log"):
-            model(-torch.ones(2))
+        with torch.inference_mode(), pytest.raises(pg.GuardError, match="from log"):
+            model(-torch.ones(2)).tolist()
 
 
 def test_what_is_not_a_module_is_refused():

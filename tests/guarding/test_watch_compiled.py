@@ -76,10 +76,11 @@ def test_it_stays_compiled_and_a_nan_is_found(way, backend, breaks, is_warm):
         with watch():
             torch.testing.assert_close(step(run, model, FINE), expected, rtol=0, atol=0)
         forward, backward = (message(watch(), run, model, x) for x in (NAN_FORWARD, NAN_BACKWARD))
-        assert "is in the output of" in forward and "is in a gradient from" in backward
+        assert "NaN comes from" in forward and "backward pass" not in forward
+        assert "comes from the backward pass of" in backward
         for text in forward, backward:
-            assert "Net" in text and "ran compiled" in text and "not a submodule" not in text
-        assert "root.scale.grad[0] = NaN" in backward
+            assert "Net" in text and "ran compiled" in text
+        assert "the gradient of root.scale" in backward
     assert counter.frame_count <= graphs if is_warm else counter.frame_count == graphs
 
 
@@ -90,7 +91,7 @@ def test_with_inductor_the_guard_and_late_verdicts(way, gpu):
     with pg.guard():
         with pg.watch(model):
             results = step(run, model, FINE.to(gpu))
-        assert "output of" in message(pg.watch(model), run, model, NAN_FORWARD.to(gpu))
+        assert "NaN comes from" in message(pg.watch(model), run, model, NAN_FORWARD.to(gpu))
     torch.testing.assert_close(results, step(run, model, FINE.to(gpu)))
 
 
@@ -109,9 +110,9 @@ def test_only_the_watched_models_outputs_count():
 def test_a_bad_parameter_or_input_of_a_region_is_named():
     model = Net()
     run = WAYS["in a function"](model, backend="aot_eager")
-    assert "inputs: already bad" in message(pg.watch(model), run, model, FINE * torch.nan)
+    assert "came with the data" in message(pg.watch(model), run, model, FINE * torch.nan)
     model.head.weight.data[0, 0] = torch.nan
-    assert "parameters: already bad: head.weight" in message(pg.watch(model), run, model, FINE)
+    assert "parameter head.weight already" in message(pg.watch(model), run, model, FINE)
 
 
 @torch._dynamo.config.patch(compiled_autograd=True)
@@ -121,7 +122,7 @@ def test_compiled_autograd():
     train = torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")
     with pg.watch(model):
         train(FINE)
-        assert "gradient from compiled Net" in str(report_of(train, NAN_BACKWARD))
+        assert "backward pass of compiled Net" in str(report_of(train, NAN_BACKWARD))
 
 
 def test_keep_compiled_compiles_nothing_anew():

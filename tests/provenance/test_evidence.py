@@ -147,8 +147,14 @@ def test_watch_traces_a_nan_through_the_first_layer():
 
 
 def test_a_nan_that_has_reached_every_row_gives_only_a_candidate():
-    (sample,) = watched(nn.BatchNorm2d(3), DataLoader(images(), 4)).samples
+    norm = nn.BatchNorm2d(3)
+    (sample,) = first_report(DataLoader(images(), 4), lambda x: pg.check_finite(norm(x))).samples
     assert (sample.index, sample.is_certain) == (6, False)
+
+
+def test_watch_sees_the_input_before_the_rows_are_mixed():
+    (sample,) = watched(nn.BatchNorm2d(3), DataLoader(images(), 4)).samples
+    assert (sample.index, sample.is_certain) == (6, True)
 
 
 def test_a_nan_that_the_model_made_is_not_blamed_on_missing_values():

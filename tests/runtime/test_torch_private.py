@@ -575,3 +575,41 @@ def test_refusal_in(refusals):
             torch.distributions.Exponential(torch.ones(2)).log_prob(value)
     assert refusals[0].constraint is torch.distributions.constraints.nonnegative
     assert refusals[0].checked[0] == -1 and refusals[1] is None
+
+
+def test_has_gradient_hooks():
+    t = torch.ones(1, requires_grad=True)
+    assert not private.has_gradient_hooks(t)
+    t.register_hook(torch.nan_to_num)
+    assert private.has_gradient_hooks(t)
+
+
+def test_set_lowest_function_mode():
+    seen = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(self)
+            return function(*args, **(kwargs or {}))
+
+    ours, theirs = Noting(), Noting()
+    with torch.device("cpu"), theirs:
+        assert not private.set_lowest_function_mode(ours, True)
+        torch.ones(1)
+    torch.ones(1)
+    torch.set_default_device("cpu")
+    for is_on in False, True:
+        private.set_lowest_function_mode(ours, is_on)
+    torch.set_default_device(None)
+    assert private.set_lowest_function_mode(ours, False)
+    torch.ones(1)
+    assert seen[:3] == [theirs, ours, ours] and not private.is_function_mode_active()
+
+
+@pytest.mark.slow
+def test_around_compiled_calls(monkeypatch):
+    monkeypatch.setattr(eval_frame, "_maybe_set_eval_frame", eval_frame._maybe_set_eval_frame)
+    seen = []
+    private.around_compiled_calls(lambda *call: seen.append(call))
+    torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(1))
+    assert [compiles for _, compiles in seen] == [True, False] and seen[0][0] is seen[1][0]

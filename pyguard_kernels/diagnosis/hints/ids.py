@@ -101,7 +101,8 @@ class Ids:
         if not strays or not self.facts.highest_valid:  # beside 0 alone they are the foreground
             return False
         # A true class may be one small object in a batch of masks, but hardly a few pixels.
-        most = max(8, min(64, counted // 500), counted // (10**5 if self.is_one_past else 10**4))
+        among, among_many = (1500, 10**5) if self.is_one_past else (500, 10**4)
+        most = max(8, min(64, counted // among), counted // among_many)
         if count > most or self.share > 0.02:
             return False
         is_a_tail = len(strays) > 1 and 0 <= strays[0] <= strays[-1] <= 1.25 * self.size + 2

@@ -64,11 +64,18 @@ def table_smaller_than_vocabulary(ids: Ids) -> str | None:
         )
     if not ids.run_past_the_end and top > 4 * ids.size:
         return None
-    readings = [
-        "If they are tokens, check that the tokenizer belongs to this model.",
+    tokens = "If they are tokens, check that the tokenizer belongs to this model."
+    raw = (
         "If they are raw ids with gaps, renumber them from 0: a table sized by the number of "
-        "distinct ids is too short for them.",
-    ][:: 1 if ids.may_be_tokens and ids.is_spatial else -1]
+        "distinct ids is too short for them."
+    )
+    computed = (
+        "If they are computed, as coordinates, buckets or draws from a wider head are, mend their "
+        "range where they are made."
+    )
+    readings = [raw, computed, tokens]
+    if ids.is_spatial:
+        readings = [tokens, raw, computed] if ids.may_be_tokens else [computed, tokens, raw]
     return (
         f"the ids carry on past the table, up to {top}. {' '.join(readings)} Otherwise give the "
         f"table at least {top + 1} rows, or one row for every category that it has not seen."
