@@ -21,6 +21,8 @@ Loss = Callable[[Callable[..., Any]], Tensor]  # of a model, or its compiled for
 Training = tuple[nn.Module, Loss]
 
 CLASSES = 150
+WATCHED = ", watched with AdamW"
+WATCH_TARGET = 1.08  # of the plain step
 COMPILED = ", compiled"
 
 
@@ -124,6 +126,35 @@ def segformer(device: str) -> Training:
     return model, lambda run: run(images, labels=masks).loss
 
 
+class Decoder(nn.Module):
+    """Attention written out op by op, with a mask of -inf: the most that `watch` has to check."""
+
+    def __init__(self, width: int, layers: int, tokens: int) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(tokens, width), nn.Linear(width, tokens)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
+        self.attend = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(layers))
+        self.mix = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+            for _ in range(layers)
+        )
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.words(ids)
+        mask = x.new_full((ids.shape[1],) * 2, -torch.inf).triu(1)
+        for norm, attend, mix in zip(self.norms, self.attend, self.mix, strict=True):
+            q, k, v = attend(norm(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+            x = x + mix(((q @ k.mT / 8 + mask).softmax(-1) @ v).transpose(1, 2).flatten(2))
+        return self.head(x)
+
+
+def decoder(device: str) -> Training:
+    batch, width, layers = (32, 768, 12) if device == "cuda" else (4, 256, 4)
+    ids = torch.randint(4096, (batch, 128), device=device)
+    model = Decoder(width, layers, 4096).to(device)
+    return model, lambda run: F.cross_entropy(run(ids).flatten(0, 1), ids.flatten())
+
+
 def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[str]]]:
     tools = ["guard", "guard, deferred", "watch", "detect_anomaly"]
     yield "U-Net", partial(segmentation, 32, 19, 96, device), tools
@@ -133,6 +164,9 @@ def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[s
         ["guard, fuse"],
     )
     yield "BERT", partial(bert, device), tools
+    yield f"U-Net{WATCHED}", partial(segmentation, 32, 19, 96, device), ["watch"]
+    yield f"BERT{WATCHED}", partial(bert, device), ["watch"]
+    yield f"Decoder{WATCHED}", partial(decoder, device), ["watch"]
     yield f"SegFormer{COMPILED}", partial(segformer, device), tools[:3]
     yield f"BERT{COMPILED}", partial(bert, device), tools[:3]
 
@@ -140,7 +174,8 @@ def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[s
 def step_case(name: str, training: Training, tools: list[str]) -> Case:
     model, loss_of = training
     run = torch.compile(model) if name.endswith(COMPILED) else model
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that every step is the same
+    kind = torch.optim.AdamW if name.endswith(WATCHED) else torch.optim.SGD
+    optimizer = kind(model.parameters(), lr=0)  # so that every step is the same
     blocks: dict[str, Block] = {
         "guard": pg.guard,
         "guard, deferred": partial(pg.guard, deferred=True),
@@ -183,7 +218,9 @@ def main() -> None:
             case = step_case(name, build(), tools)
             for row in measure("guard", case, options.device, options.rounds, round_seconds=0):
                 times = f"{row.seconds * 1e3:.0f} ms | {row.peer} | {row.peer_seconds * 1e3:.0f} ms"
-                print(f"| {name} | {times} | {row.ratio:.3f}x |", flush=True)
+                is_over = row.peer == "watch" and row.ratio >= WATCH_TARGET
+                verdict = f", over the target of {WATCH_TARGET}x" * is_over
+                print(f"| {name} | {times} | {row.ratio:.3f}x{verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def run(
         bool, typer.Option("--fuse", help="Send cross_entropy to the faster fused kernel.")
     ] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Name the first module that makes a NaN.")
+        bool, typer.Option("--watch", help="Name the op and the line that make a NaN.")
     ] = False,
     skip_bad_batches: Annotated[
         bool, typer.Option("--skip-bad-batches", help="Log and drop each step that met a failure.")

@@ -5,7 +5,7 @@ from pyguard_kernels.diagnosis.message import Row, compose, explain
 from pyguard_kernels.diagnosis.numbers import show
 from pyguard_kernels.diagnosis.report import Report
 
-_WATCH = "`pyguard run --watch` or `with pg.watch(model):` names the module where a NaN begins."
+_WATCH = "`pyguard run --watch` or `with pg.watch(model):` names the line where a NaN begins."
 BUFFERS_KEEP_NAN: Row = (
     "note",
     "a batch norm that this NaN passed through in training keeps it in its running\n"

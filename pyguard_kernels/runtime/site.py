@@ -20,6 +20,7 @@ Site: TypeAlias = list[tuple[CodeType, int] | Frame]
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")  # after a graph break
 
+_INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")
 _HIDDEN, _LIBRARY, _USER = range(3)
 _OWN_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -81,6 +82,8 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
                 traced = graph_runners[id(code)](frame)
                 if traced and _extend(site, traced.frames):
                     break
+        elif code.co_name in _INTERCEPTORS:
+            pass  # a tensor subclass or a mode, which only passes the call on
         elif owner == _USER:
             site.append((code, frame.f_lasti))
             break

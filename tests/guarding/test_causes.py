@@ -256,3 +256,15 @@ def test_the_diagnosis(mistake, op, name, says, never, first, device, fuse):
     assert f"--> {__file__}:" in text
     assert [words for words in says if words not in text] == []
     assert [words for words in never if words in text] == []
+
+
+def test_the_line_is_the_users_and_not_that_of_a_subclass():
+    class Passing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with pg.guard(), pytest.raises(pg.GuardError) as caught:
+        torch.zeros(2).as_subclass(Passing)[tensor([2])]
+    assert "as_subclass(Passing)[" in str(caught.value)
+    assert "__torch_function__" not in str(caught.value)
