@@ -49,7 +49,7 @@ def guard(
             stack.enter_context(checking_graphs())
         stack.enter_context(deferral.checking_steps())
         if deferred:
-            stack.enter_context(deferral.deferred())
+            stack.enter_context(deferral.deferred_for_tool(keep_compiled))
         yield
 
 

@@ -49,6 +49,7 @@ class Skipper(Protocol):
 class Block:
     mode: Mode
     skipper: Skipper | None = None
+    keeps_compiled: bool = False  # it has no function compiled anew, not even to copy buffers
 
 
 @dataclass

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.runtime import backend, hooks, sync_points
@@ -39,6 +39,10 @@ def deferred(all_ranks: bool = False) -> Iterator[None]:
         agreement_group()
     with opened(Block(Mode.ALL_RANKS if all_ranks else Mode.DEFERRED)):
         yield
+
+
+def deferred_for_tool(keep_compiled: bool) -> AbstractContextManager[None]:
+    return opened(Block(Mode.DEFERRED, keeps_compiled=keep_compiled))
 
 
 @contextmanager

@@ -102,6 +102,9 @@ class Ledger:
     def has_blocks(self) -> bool:
         return bool(self._blocks)
 
+    def may_compile_anew(self) -> bool:
+        return not all(block.keeps_compiled for block in [*self._blocks])
+
     def has_captured_checks(self) -> bool:
         return bool(self._captured)
 

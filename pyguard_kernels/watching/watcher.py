@@ -32,7 +32,7 @@ from pyguard_kernels.guarding import distributions
 from pyguard_kernels.guarding.patching import replaced, shared
 from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.runtime import backend, gradients, kinds, torch_private, variants
-from pyguard_kernels.runtime.deferral import deferred, flush
+from pyguard_kernels.runtime.deferral import deferred_for_tool, flush
 from pyguard_kernels.runtime.hooks.scalers import overflow_is_expected
 from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.site import locate, record_site
@@ -126,7 +126,8 @@ def _watching(opened: _Watch) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(naming_samples())
         stack.enter_context(distributions.explaining_distributions())
-        stack.enter_context(deferred())  # before the next, since both wrap `Module.__call__`
+        # In this order, since both wrap `Module.__call__`.
+        stack.enter_context(deferred_for_tool(opened.keep_compiled))
         stack.enter_context(_following())
         _watches.append(opened)
         stack.callback(_watches.remove, opened)

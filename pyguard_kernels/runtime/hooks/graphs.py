@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from pyguard_kernels.runtime import torch_private
 from pyguard_kernels.runtime.buffers import Buffer
 from pyguard_kernels.runtime.hooks import modules
+from pyguard_kernels.runtime.ledger import ledger
 
 
 class _Instance:
@@ -41,4 +42,4 @@ class CopyBuffers:
 
 def on_entering_compiled_code() -> CopyBuffers | None:
     is_seen = modules.is_inside_a_call() or torch_private.current_graph_task() >= 0
-    return None if is_seen else CopyBuffers()
+    return CopyBuffers() if not is_seen and ledger.may_compile_anew() else None
