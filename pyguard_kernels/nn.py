@@ -9,6 +9,8 @@ from pyguard_kernels import ops
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "DiceLoss", "Embedding", "NLLLoss"]
 
+_DICE_DEFAULTS = ops.safe_dice_loss.__kwdefaults__ or {}
+
 
 class _MayAllowNonfinite:
     def __init__(self, *args: Any, allow_nonfinite: bool = False, **kwargs: Any) -> None:
@@ -40,22 +42,41 @@ class CrossEntropyLoss(_MayAllowNonfinite, torch.nn.CrossEntropyLoss):
 
 
 class DiceLoss(torch.nn.Module):
-    """`safe_dice_loss` with its keyword arguments, of which `weight` is a buffer."""
+    """`safe_dice_loss`, with its keyword arguments as attributes. `weight` is a buffer."""
 
     weight: Tensor | None
 
-    def __init__(self, *, weight: Tensor | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        activation: str = "softmax",
+        cross_entropy: float = 0.0,
+        weight: Tensor | None = None,
+        ignore_index: int | None = -100,
+        include_background: bool = True,
+        batch: bool = False,
+        squared: bool = False,
+        smooth: float = 1e-5,
+        upsample: bool = False,
+        align_corners: bool = False,
+    ) -> None:
         super().__init__()
-        if unknown := options.keys() - (ops.safe_dice_loss.__kwdefaults__ or {}).keys():
-            raise TypeError(f"DiceLoss has no option {min(unknown)!r}")
         self.register_buffer("weight", weight)
-        self.options = options
+        self.activation, self.cross_entropy = activation, cross_entropy
+        self.ignore_index, self.include_background = ignore_index, include_background
+        self.batch, self.squared, self.smooth = batch, squared, smooth
+        self.upsample, self.align_corners = upsample, align_corners
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return ops.safe_dice_loss(input, target, weight=self.weight, **self.options)
+        options = {name: getattr(self, name) for name in _DICE_DEFAULTS}
+        return ops.safe_dice_loss(input, target, **options)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        return ", ".join(
+            f"{name}={getattr(self, name)!r}"
+            for name, default in _DICE_DEFAULTS.items()
+            if name != "weight" and getattr(self, name) != default
+        )
 
 
 class NLLLoss(torch.nn.NLLLoss):

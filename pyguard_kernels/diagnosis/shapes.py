@@ -9,21 +9,31 @@ from pyguard_kernels.diagnosis.report import Report
 Shape = tuple[int, ...]
 
 
-def explain_class_target_shape(op: str, logits: Shape, target: Shape, where: Where) -> Report:
-    """For class ids whose shape is not that of the logits without the class dimension."""
+def explain_class_target_shape(
+    op: str, logits: Shape, target: Shape, where: Where, resizes: bool = False
+) -> Report:
+    """For class ids whose shape is not that of the logits without the class dimension.
+
+    With `resizes`, the logits would have taken any sizes that the target has.
+    """
     logits, target = tuple(logits), tuple(target)
+    described = logits
+    if resizes and len(target) >= (count := len(logits) - 2):
+        has_channels_last = len(target) == len(logits) and target[-1] in (1, 3, 4, logits[1])
+        has_channels_last = has_channels_last and target[1] not in (1, logits[1])
+        logits = (*logits[:2], *(target[1:-1] if has_channels_last else target[-count:]))
     expected, given = _without_classes(logits), target
-    if op != "nll_loss" and len(target) == len(logits) > 2 and target[2:] != logits[2:]:
-        target = _without(target, 1) if target[1] in (1, logits[1]) else target  # its sizes differ
     exact = (_extra_dimension, _one_hot, _colour_mask, _classes_last, _flattened, _no_batch)
     hints = [hint for rule in exact if (hint := rule(logits, target))]
+    if op != "nll_loss" and len(target) == len(logits) > 2 and target[2:] != logits[2:]:
+        target = _without(target, 1) if target[1] in (1, logits[1]) else target  # its sizes differ
     hints = hints or [
         hint for rule in (_other_batch, _other_size) if (hint := rule(logits, target))
     ]
     report = Report("shape", op, "target", hints=hints)
     layout = "classes in dimension 1" if len(logits) > 1 else "one score for each class"
     headline = f"target has shape {given}, expected {expected}"
-    return compose(report, headline, [("input", f"{logits}, {layout}")], where)
+    return compose(report, headline, [("input", f"{described}, {layout}")], where)
 
 
 def explain_shape(op: str, name: str, shape: Shape, expected: Shape, where: Where) -> Report:

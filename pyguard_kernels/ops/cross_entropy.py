@@ -42,6 +42,8 @@ def safe_cross_entropy(
     """
     op = "cross_entropy"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
+    if upsample:
+        masks.require_switch(op, upsample)
     if tensor_types.can_unwrap(input, target, weight):
         same = partial(safe_cross_entropy, allow_nonfinite=allow_nonfinite)
         if upsample:

@@ -1,5 +1,6 @@
 """`overlap_sums`, and `safe_dice_loss` from them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,8 @@ def overlap_sums(
     loss, sums = _score(
         input, target, weight, "overlap_sums", activation, ignore_index, upsample, align_corners
     )
-    return OverlapSums(sums[0], sums[1], sums[2], sums[3].detach(), loss)
+    targeted = sums[3] if target.requires_grad else sums[3].detach()
+    return OverlapSums(sums[0], sums[1], sums[2], targeted, loss)
 
 
 def safe_dice_loss(
@@ -67,8 +69,8 @@ def safe_dice_loss(
     op = "dice_loss"
     cross_entropy = arguments.real(cross_entropy, op, "cross_entropy")
     smooth = arguments.real(smooth, op, "smooth")
-    if cross_entropy < 0 or smooth < 0:
-        raise ValueError(f"{op}: cross_entropy and smooth must not be negative")
+    if not (0 <= cross_entropy < math.inf and 0 <= smooth < math.inf):
+        raise ValueError(f"{op}: cross_entropy and smooth must be finite, and must not be negative")
     if weight is not None and not cross_entropy:
         raise ValueError(f"{op}: weight is the cross entropy's, and cross_entropy is 0")
     loss, sums = _score(
@@ -87,12 +89,23 @@ def safe_dice_loss(
         if input.size()[1] == 1:
             raise ValueError(f"{op}: input has one channel, so it has no background to leave out")
         sums = sums[..., 1:]
-    intersection, predicted, predicted_squared, targeted = sums.sum(1) if batch else sums
-    sizes = (predicted_squared if squared else predicted) + targeted
-    dice = 1 - ((2 * intersection + smooth) / (sizes + smooth)).mean()
+    sums = sums.sum(1) if batch else sums
+    # Indexed, since a DTensor cannot differentiate an unpacking of which a part goes unused.
+    dice = 1 - _dice_scores(sums[0], sums[2 if squared else 1], sums[3], smooth).mean()
     # Unwanted, the loss is 0, or NaN while a failure is pending.
     total: Tensor = dice + (cross_entropy or 1) * loss
     return total.to(fusing.autocast_dtype(input, input.dtype))
+
+
+def _dice_scores(hits: Tensor, predicted: Tensor, targeted: Tensor, smooth: float) -> Tensor:
+    sizes = predicted + targeted
+    if smooth > 0:
+        return (2 * hits + smooth) / (sizes + smooth)
+    # An absent class gets the limit of a vanishing `smooth`, where the quotient may be 0 / 0.
+    is_absent = targeted == 0
+    return torch.where(
+        is_absent, (sizes == 0).to(hits.dtype), 2 * hits / sizes.masked_fill(is_absent, 1)
+    )
 
 
 def _score(

@@ -1,5 +1,6 @@
 """`safe_sigmoid_focal_loss`. Its kernels are FocalTerm in csrc/core/terms.h."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -39,9 +40,9 @@ def safe_sigmoid_focal_loss(
     if not inputs.is_floating_point():
         refuse_dtype(inputs, [torch.float32], _OP, "inputs")
     alpha, gamma = arguments.real(alpha, _OP, "alpha"), arguments.real(gamma, _OP, "gamma")
-    if not (0 <= alpha <= 1 or alpha == -1) or gamma < 0:
+    if not (0 <= alpha <= 1 or alpha == -1) or not 0 <= gamma < math.inf:
         raise ValueError(
-            f"{_OP}: alpha must be in [0, 1] or -1, and gamma at least 0: "
+            f"{_OP}: alpha must be in [0, 1] or -1, and gamma finite and at least 0: "
             f"they are {alpha} and {gamma}"
         )
     if ignore_index is not None:

@@ -29,6 +29,7 @@ def is_dense(op: str, input: Tensor, target: Tensor, upsample: bool, is_sigmoid:
     Under a sigmoid, the mask of a single channel is dense.
     """
     shape = input.size()
+    require_switch(op, upsample)
     if len(shape) < 2:
         raise ValueError(f"{op}: input must be (N, C, ...), and has shape {tuple(shape)}")
     if upsample and len(shape) - 2 not in _MODES:
@@ -38,8 +39,20 @@ def is_dense(op: str, input: Tensor, target: Tensor, upsample: bool, is_sigmoid:
     sizes = sizes_of(input, target)
     fits = len(sizes) == len(shape) - 2 and target.dim() > 0 and (dense or channels == 1)
     if fits and target.size()[0] == shape[0] and (upsample or sizes == tuple(shape[2:])):
+        if sizes != tuple(shape[2:]) and any(size == 0 for size in (*sizes, *shape[2:])):
+            raise ValueError(f"{op}: cannot resize {tuple(shape[2:])} to {sizes}: one is empty")
         return bool(dense)
-    raise as_error([explain_class_target_shape(op, tuple(shape), tuple(target.shape), locate())])
+    shapes = tuple(shape), tuple(target.shape)
+    raise as_error([explain_class_target_shape(op, *shapes, locate(), resizes=bool(upsample))])
+
+
+def require_switch(op: str, upsample: object) -> None:
+    """A mode, a factor or a size would otherwise count as true."""
+    if upsample not in (False, True):
+        raise TypeError(
+            f"{op}: upsample must be True or False, not {upsample!r}. The resize is always "
+            "linear, and to the target's size"
+        )
 
 
 def resized(input: Tensor, sizes: tuple[int, ...], align_corners: bool) -> Tensor:

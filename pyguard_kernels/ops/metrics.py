@@ -1,6 +1,5 @@
 """`confusion_matrix` and `iou`."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,23 +37,38 @@ def confusion_matrix(
     to `out`, if given. A batch that fails adds nothing.
     """
     fusing.require_tensors(_OP, input=input, target=target, out=out)
+    rest = num_classes, ignore_index, upsample, align_corners
+    if num_classes is None and out is not None and out.dim() and _holds_ids(input, target):
+        rest = out.size()[0], *rest[1:]
     if tensor_types.can_unwrap(input, target):
-        same = partial(
-            confusion_matrix,
-            ignore_index=ignore_index,
-            upsample=upsample,
-            align_corners=align_corners,
+        matrix = tensor_types.on_plain_operands(_count, input, target, *rest)
+    else:
+        matrix = _count(input, target, *rest)
+    if out is None:
+        return shards.replicated_beside(matrix, input)  # type: ignore[no-any-return]
+    if out.dtype != torch.int64 or out.size() != matrix.size():
+        raise ValueError(
+            f"{_OP}: out must be int64 {tuple(matrix.shape)}, and is "
+            f"{kinds.dtype_name(out.dtype)} {tuple(out.shape)}"
         )
-        matrix = tensor_types.on_plain_operands(same, input, target, num_classes)
-        return matrix if out is None else out.add_(matrix)
+    return out.add_(shards.replicated_beside(shards.local(matrix), out))
+
+
+def _count(
+    input: Tensor,
+    target: Tensor,
+    num_classes: int | None,
+    ignore_index: int | None,
+    upsample: bool,
+    align_corners: bool,
+) -> Tensor:
     is_ids = _holds_ids(input, target)
     if is_ids:
         _require_same_places(input, target, upsample)
-        classes = (
-            out.size()[0] if num_classes is None and out is not None and out.dim() else num_classes
-        )
-        if classes is None:
-            raise ValueError(f"{_OP}: input holds predicted ids, so num_classes must be given")
+        if (classes := num_classes) is None:
+            raise ValueError(
+                f"{_OP}: input holds predicted ids, so num_classes must be given{_if_logits(input)}"
+            )
     else:
         masks.is_dense(_OP, input, target, upsample, False)
         classes = input.size()[1]
@@ -64,17 +78,11 @@ def confusion_matrix(
             )
     if (classes := arguments.integer(classes, _OP, "num_classes")) < 1:
         raise ValueError(f"{_OP}: num_classes must be positive, and is {classes}")
-    if out is not None and (out.dtype != torch.int64 or out.size() != (classes, classes)):
-        raise ValueError(
-            f"{_OP}: out must be int64 ({classes}, {classes}), and is "
-            f"{kinds.dtype_name(out.dtype)} {tuple(out.shape)}"
-        )
     if ignore_index is not None:
         ignore_index = arguments.integer(ignore_index, _OP, "ignore_index")
     options = CountOptions(IDS if is_ids else ARGMAX, classes, ignore_index, bool(align_corners))
     matrix, poison = _counts((input.detach(), target.detach()), options)[:2]
-    matrix = matrix.masked_fill(poison.isnan(), 0)  # the failure may still be pending
-    return matrix if out is None else out.add_(matrix)
+    return matrix.masked_fill(poison.isnan(), 0)  # the failure may still be pending
 
 
 def iou(matrix: Tensor) -> Tensor:
@@ -90,6 +98,15 @@ def _holds_ids(input: Tensor, target: Tensor) -> bool:
     if not input.is_floating_point() or input.dim() < 2 or input.size()[1] == 1:
         return True
     return input.size() == target.size() or input.dim() < target.dim()
+
+
+def _if_logits(ids: Tensor) -> str:
+    """For floats, which their shape alone has made ids."""
+    if not ids.is_floating_point() or ids.dim() < 2:
+        return ""
+    if ids.size()[1] == 1:
+        return "; if its one channel holds logits, pass input > 0"
+    return "; if it holds logits, target must hold class ids, with no dimension for the classes"
 
 
 def _require_same_places(ids: Tensor, target: Tensor, upsample: bool) -> None:
@@ -143,7 +160,8 @@ class FusedCounts(FusedOp[CountOptions]):
         if options.head == IDS:
             origin = kinds.describe_size("num_classes={}", options.classes)
             of_target = of_target._replace(origin=origin)
-            of_input = Rule(WHOLE, 0, options.classes - 1, None, _OP, "input", "label", origin)
+            as_ids = origin and origin + _if_logits(operands[0])
+            of_input = Rule(WHOLE, 0, options.classes - 1, None, _OP, "input", "label", as_ids)
         return of_target, of_input, of_input, of_input
 
     def portable(self, operands: Operands, options: CountOptions) -> Outputs:

@@ -5,6 +5,7 @@ Each function in CASES runs on both ranks, and its outcome is one test.
 
 import contextlib
 import datetime
+import functools
 import itertools
 import json
 import os
@@ -28,6 +29,8 @@ from pyguard_kernels.runtime import backend
 from tests import emulator
 from tests.helpers import report_of
 from tests.ops.test_subclasses import Mask
+from tests.segmentation.test_routes import LOSSES as SEGMENTATION
+from tests.segmentation.test_routes import batch as segmentation_batch
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +106,26 @@ def replicated_logits_are_fused(mesh):
     loss = pg.nn.CrossEntropyLoss()(x, spread(mesh, GOOD))
     assert "Fused" in loss.grad_fn.next_functions[0][0].name()
     assert report_of(pg.safe_cross_entropy, x, spread(mesh, BAD)).positions == [(1,), (3,)]
+
+
+@case
+def segmentation_ops_give_the_plain_results(mesh):
+    logits, labels = segmentation_batch()
+    matrix = pg.confusion_matrix(logits, labels, upsample=True)
+    for placement in Replicate(), Shard(0), Shard(1):
+        x = spread(mesh, logits.detach(), placement).requires_grad_()
+        y = spread(mesh, labels, placement if placement == Shard(0) else None)
+        for name in "upsample", "dice", "dice and cross entropy", "sigmoid dice", "sums", "focal":
+            loss, expected = (
+                SEGMENTATION[name](*operands) for operands in ((x, y), (logits, labels))
+            )
+            torch.testing.assert_close(loss.full_tensor(), expected)
+            gradient = torch.autograd.grad(loss.full_tensor(), x)[0].full_tensor()
+            torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits)[0])
+        count = functools.partial(pg.confusion_matrix, x, y, upsample=True)
+        assert torch.equal(count().to_local(), matrix)
+        assert torch.equal(count(out=matrix.clone()), 2 * matrix)
+        assert torch.equal(count(out=spread(mesh, matrix.clone())).to_local(), 2 * matrix)
 
 
 @case

@@ -38,6 +38,13 @@ USES = {
         x[:, 0], ids / 2, pos_weight=ids[:1] + 2.0
     ),
     "embedding": lambda x, ids: pg.safe_embedding(ids, x),
+    "upsample": lambda x, ids: pg.safe_cross_entropy(
+        torch.stack([x, x.sin()], 2), ids[:, None].expand(-1, 5), upsample=True
+    ),
+    "dice": lambda x, ids, loss=pg.nn.DiceLoss(cross_entropy=1, batch=True): loss(x, ids),  # noqa: B008
+    "overlap_sums": lambda x, ids: pg.overlap_sums(x, ids, activation="sigmoid").intersection,
+    "focal": lambda x, ids: pg.safe_sigmoid_focal_loss(x, ids),
+    "confusion_matrix": lambda x, ids: x * pg.iou(pg.confusion_matrix(x, ids)).nan_to_num(),
     "one_hot": lambda x, ids: x * pg.safe_one_hot(ids, x.shape[1], ignore_index=1),
 }
 
@@ -149,7 +156,17 @@ TRACERS = {
 
 
 @pytest.mark.parametrize(
-    "name", ["check_index", "check_finite, list", "unused result", "cross_entropy", "bce"]
+    "name",
+    [
+        "check_index",
+        "cross_entropy",
+        "bce",
+        "upsample",
+        "dice",
+        "confusion_matrix",
+        "check_finite, list",
+        "unused result",
+    ],
 )
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_program_keeps_the_check(tracer, name, device):

@@ -32,6 +32,9 @@ CALLS = {
     "cross_entropy": (lambda ids: pg.safe_cross_entropy(X, ids), 2),
     "bce": (lambda ids: pg.safe_binary_cross_entropy(X[0], ids / 2), 2),
     "bce with logits": (lambda ids: pg.safe_binary_cross_entropy_with_logits(X[0], ids / 2), 2),
+    "dice": (lambda ids: pg.safe_dice_loss(X, ids), 3),
+    "focal": (lambda ids: pg.safe_sigmoid_focal_loss(X, ids), 2),
+    "confusion_matrix": (lambda ids: pg.confusion_matrix(X, ids), 2),
 }
 
 

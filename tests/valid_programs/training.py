@@ -176,6 +176,19 @@ def safe_modules():
     return with_gradients(loss + pg.nn.BCELoss()(logits.sigmoid(), planes), model)
 
 
+@program
+def safe_segmentation():
+    model, masks = nn.Conv2d(2, 3, 2, stride=2), torch.randint(3, (2, 8, 8))
+    masks[:, 0] = -100
+    logits, coarse = model(torch.randn(2, 2, 8, 8)), masks[:, ::2, ::2]
+    loss = pg.nn.CrossEntropyLoss(upsample=True)(logits, masks)
+    loss = loss + pg.nn.DiceLoss(cross_entropy=1)(logits, coarse)
+    loss = loss + pg.safe_sigmoid_focal_loss(logits, coarse, reduction="mean", ignore_index=-100)
+    sums = pg.overlap_sums(logits, masks, activation="sigmoid", upsample=True)
+    matrix = pg.confusion_matrix(logits, masks, upsample=True)
+    return with_gradients(loss + sums.intersection.mean(), model), pg.iou(matrix)
+
+
 _TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
 
 
