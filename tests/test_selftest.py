@@ -53,14 +53,6 @@ def test_the_cuda_source_passes_in_the_emulator(emulator):
     assert passed_families(done.output) == FAMILIES and emulator.calls("launch") > 1000
 
 
-def off_by_a_thousandth(real):
-    def backward(*arguments):
-        real(*arguments)
-        arguments[-1][(-1,) * arguments[-1].dim()] += arguments[-1].abs().max() / 1000
-
-    return backward
-
-
 def blind_to_the_last_element(real):
     return lambda t, rule: real(t[:-1], rule)
 
@@ -83,13 +75,41 @@ def declining(real):
     return forward
 
 
+def missing_a_count(real):
+    def forward(*arguments):
+        result = real(*arguments)
+        arguments[7][-1, -1] -= 1
+        return result
+
+    return forward
+
+
+def with_a_wrong_output(place):
+    def broken(real):
+        def call(*arguments):
+            result = real(*arguments)
+            if (t := arguments[place]) is not None:
+                t[(-1,) * t.dim()] += t.abs().max() / 1000
+            return result
+
+        return call
+
+    return broken
+
+
 BREAKS = [
     ("checks, integers", "scan", blind_to_the_last_element, "were missed"),
     ("checks, floats", "scan", reading_past_the_end, "GuardError"),
     ("checks, lists", "scan_finite_list", blind_past_one_launch, "were missed"),
-    ("cross entropy, planes", "cross_entropy_backward", off_by_a_thousandth, "gradient["),
+    ("cross entropy, planes", "cross_entropy_backward", with_a_wrong_output(-1), "gradient["),
     ("cross entropy, short rows", "cross_entropy_forward", declining, "did not run"),
-    ("BCE, flat", "pointwise_backward", off_by_a_thousandth, "gradient[36, 138]"),
+    ("BCE, flat", "pointwise_backward", with_a_wrong_output(-1), "gradient[36, 138]"),
+    ("cross entropy, resized", "segmentation_forward", with_a_wrong_output(8), "gradient["),
+    ("cross entropy, resized", "segmentation_backward", with_a_wrong_output(7), "gradient["),
+    ("overlap sums, softmax", "segmentation_forward", with_a_wrong_output(6), "loss[3, "),
+    ("overlap sums, sigmoid, resized", "segmentation_forward", declining, "did not run"),
+    ("focal loss", "pointwise_backward", with_a_wrong_output(-1), "gradient["),
+    ("confusion matrix", "segmentation_forward", missing_a_count, "the first wrong cell"),
 ]
 
 

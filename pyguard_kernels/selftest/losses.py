@@ -65,6 +65,12 @@ ROWS = {
 }
 
 
+def _is_fused(node: Any) -> bool:
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return node is not None
+    return any(_is_fused(earlier) for earlier, _ in node.next_functions)
+
+
 def compare(ours: Loss, torchs: Loss, input: Tensor, target: Tensor, **options: Any) -> None:
     """Holds a loss and its gradient to torch's, computed on the CPU in float64."""
 
@@ -72,16 +78,17 @@ def compare(ours: Loss, torchs: Loss, input: Tensor, target: Tensor, **options: 
         return value.cpu().double() if isinstance(value, Tensor) else value
 
     exact_input = widened(input).detach().requires_grad_()
+    holds_ids = target.shape != input.shape and not target.is_floating_point()
     exact = torchs(
         exact_input,
-        widened(target) if target.shape == input.shape else target.cpu().long(),
+        target.cpu().long() if holds_ids else widened(target),
         **{name: widened(value) for name, value in options.items()},
     )
     # Exact in every dtype, and large enough to keep a float16 gradient from vanishing.
     upstream = torch.randint(64, 128, exact.shape).double()
     input = input.detach().requires_grad_()
     loss = ours(input, target, **options)
-    if not isinstance(loss.grad_fn, torch.autograd.function.BackwardCFunction):
+    if not _is_fused(loss.grad_fn):
         raise Mismatch("the fused kernel did not run: torch's op stood in for it")
     expect_close("loss", loss.detach(), exact.detach())
     expect_close(

@@ -6,9 +6,12 @@ from functools import partial
 
 import torch
 
-from pyguard_kernels.selftest import losses, scans, survival, timings
+from pyguard_kernels.selftest import losses, scans, segmentation, survival, timings
 from pyguard_kernels.selftest.devices import why_unserved
 from pyguard_kernels.selftest.expect import Case, Family, Mismatch
+from pyguard_kernels.selftest.segmentation import EVEN_RESIZES, IN_PLACE, RESIZES, in_every_dtype
+
+_softmax, _sigmoid = (partial(segmentation.overlap, name) for name in ("softmax", "sigmoid"))
 
 FAMILIES: dict[str, Family] = {
     "checks, integers": scans.integers,
@@ -26,6 +29,16 @@ FAMILIES: dict[str, Family] = {
     "BCE, general": losses.binary_general,
     "BCE, failures": losses.binary_failures,
     "losses, large": losses.large,
+    "cross entropy, resized": in_every_dtype(segmentation.cross_entropy, RESIZES),
+    "overlap sums, softmax": in_every_dtype(_softmax, IN_PLACE),
+    "overlap sums, softmax, resized": in_every_dtype(_softmax, RESIZES),
+    "overlap sums, sigmoid": in_every_dtype(_sigmoid, IN_PLACE),
+    "overlap sums, sigmoid, resized": in_every_dtype(_sigmoid, RESIZES),
+    "focal loss": in_every_dtype(segmentation.focal, IN_PLACE),
+    "confusion matrix": in_every_dtype(segmentation.confusion, IN_PLACE),
+    "confusion matrix, resized": in_every_dtype(segmentation.confusion, EVEN_RESIZES),
+    "segmentation, failures": segmentation.failures,
+    "segmentation, large": segmentation.large,
     "working on after a bad label": survival.cases,
 }
 _SHOWN = 3  # failures of one family, so that the whole still fits in a bug report
