@@ -29,7 +29,7 @@ format: .venv/dev.txt
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 bench: .venv/dev.txt build
-	for suite in checks losses failures step sweep; do $(BIN)/python -m benchmarks $$suite || exit; done
+	for suite in checks losses segmentation failures step sweep; do $(BIN)/python -m benchmarks $$suite || exit; done
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks losses --out results/losses-thp
 	for script in deferred guard scan samples commands; do $(BIN)/python -m benchmarks.$$script || exit; done
 

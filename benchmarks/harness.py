@@ -25,6 +25,8 @@ class Case:
     targets: Mapping[str, float] = field(default_factory=dict)  # least ratio, by peer
     # Peers that only queue their work. Against these we are timed deferred as well.
     queueing: Collection[str] = ()
+    weighed: Collection[str] = ()  # peers whose peak memory is set beside ours
+    budget: int = 0  # the most bytes that ours should take
 
 
 @dataclass

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import Result
+from benchmarks.memory import Peak
 from pyguard_kernels import _native
 
-HEADER = "| Work | Ours | GB/s | Peer | Its time | Ratio | Target |\n|---|--:|--:|---|--:|--:|---|"
+HEADER = "| Work | Ours | GB/s | Peer | Its cost | Ratio | Target |\n|---|--:|--:|---|--:|--:|---|"
 
 
 def machine(device: str) -> str:
@@ -31,26 +32,31 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} µs"
 
 
-def _work(result: Result) -> str:
-    return result.case + ", deferred" * result.deferred
+def _work(result: Result | Peak) -> str:
+    return result.case + ", deferred" * (isinstance(result, Result) and result.deferred)
 
 
-def row(result: Result) -> str:
-    speed = f"{result.gigabytes_per_second:.1f}" if result.gigabytes_per_second else ""
+def row(result: Result | Peak) -> str:
+    if isinstance(result, Peak):
+        ours, theirs = (f"{size / 1e6:,.1f} MB" for size in (result.bytes, result.peer_bytes))
+        speed = ""
+    else:
+        ours, theirs = _time(result.seconds), _time(result.peer_seconds)
+        speed = f"{result.gigabytes_per_second:.1f}" if result.gigabytes_per_second else ""
     target = ""
     if result.target:
         target = f"{result.target:.3g}x {'met' if result.ratio >= result.target else 'MISSED'}"
-    cells = [_work(result), _time(result.seconds), speed, result.peer, _time(result.peer_seconds)]
+    cells = [_work(result), ours, speed, result.peer, theirs]
     return "| " + " | ".join([*cells, f"{result.ratio:.3g}x", target]) + " |"
 
 
-def save(results: list[Result], title: str, path: Path) -> None:
+def save(results: list[Result | Peak], title: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     document = {"machine": title, "results": [asdict(result) for result in results]}
     path.write_text(json.dumps(document, indent=1))
 
 
-def plot(results: list[Result], title: str, path: Path) -> None:
+def plot(results: list[Result | Peak], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     cases = list(dict.fromkeys(map(_work, results)))
@@ -68,7 +74,7 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(cases)), cases, fontsize=8)
-    axes.set(xlabel="times faster than the peer", ylim=(len(cases), -1))
+    axes.set(xlabel="times better than the peer", ylim=(len(cases), -1))
     axes.grid(alpha=0.3)
     figure.suptitle(title, fontsize=10)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8)

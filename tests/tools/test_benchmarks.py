@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pyguard_kernels as pg
-from benchmarks import losses, output, suites
+from benchmarks import losses, memory, output, segmentation, suites
 from benchmarks.harness import COPY, Case, Result, beside_a_copy, bytes_of, measure
 
 
@@ -53,6 +53,28 @@ def test_the_copy_reads_and_writes_the_cases_bytes():
 def test_a_row_marks_its_target(ratio, verdict):
     row = output.row(Result("suite", "work", "clean", 1, ratio, ratio, None, 0.05, deferred=True))
     assert row.startswith("| work, deferred |") and row.endswith(f"| {verdict} |")
+
+
+def test_peak_memory_counts_what_is_freed_and_not_what_was_there():
+    held = torch.ones(40_000_000, dtype=torch.uint8)
+    peers = {"eager": lambda: held.repeat(3).max(), "unweighed": pytest.fail}
+    case = Case("work", lambda: held.clone().max(), peers, weighed=["eager"], budget=20_000_000)
+    of_eager, of_budget = memory.weigh("suite", case, "cpu")
+    assert (of_eager.bytes, of_eager.peer_bytes) == pytest.approx((40e6, 120e6), rel=0.15)
+    assert "| budget | 20.0 MB |" in output.row(of_budget) and "MISSED" in output.row(of_budget)
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments"),
+    [
+        (segmentation.resize, [(2, 5, 9, 9), 65, torch.float32, {}]),
+        (segmentation.dice, [(2, 3, 20, 20, 20), {}]),
+        (segmentation.focal, [(2, 3, 20, 20), {}]),
+        (segmentation.confusion, [(2, 5, 80, 80), 4]),
+    ],
+)
+def test_the_segmentation_peers_compute_what_we_do(build, arguments):
+    assert "compiled" in build("cpu", *arguments, "work").peers  # building a case compares them
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -80,6 +80,7 @@ def stages_for(device: str, masks: Path | None) -> list[Stage]:
         sanitizer("memcheck"),
         tests("compile", ["--all-on-cpu", *_COMPILE_TESTS], "rehearsed on CPU tensors"),
         timed("losses"),
+        timed("segmentation"),
         timed("checks"),
         timed("failures"),
         sanitizer("racecheck"),
