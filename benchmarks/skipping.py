@@ -49,7 +49,7 @@ def resnet50(device: str) -> Training:
     model = nn.Sequential(*layers, *head).to(device)
     images = torch.randn(128 if device == "cuda" else 4, 3, 224, 224, device=device)
     labels = torch.randint(1000, (len(images),), device=device)
-    return model, lambda: F.cross_entropy(model(images), labels)
+    return model, lambda run: F.cross_entropy(run(images), labels)
 
 
 def compare(training: Training, device: str, rounds: int, steps: int) -> tuple[float, list[float]]:
@@ -64,7 +64,7 @@ def compare(training: Training, device: str, rounds: int, steps: int) -> tuple[f
             start = time.perf_counter()
             for _ in range(steps):
                 optimizer.zero_grad()
-                loss_of().backward()
+                loss_of(model).backward()
                 optimizer.step()
             wait()
             return (time.perf_counter() - start) / steps
