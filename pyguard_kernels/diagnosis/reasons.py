@@ -95,8 +95,8 @@ def reason_for_gradient(event: Event) -> Reason:
         hint = "a float16 gradient overflows past 65504: use a GradScaler, or bfloat16."
     else:
         hint = (
-            "the gradient that reached it was finite, so its own derivative is not. Look for sqrt, "
-            f"log, pow or a norm at 0 in it, and for huge values. {_DIVERGING}"
+            "this is where a bad gradient was first seen. Look for sqrt, log, pow or a norm at 0 "
+            f"in it, and for huge values around it. {_DIVERGING}"
         )
     return Reason(found, hint + _tiny_epsilon(event) * ("epsilon" in hint))
 

@@ -95,6 +95,17 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
     return site
 
 
+def nearest_caller(skip: int) -> Site:
+    """The first entry of `record_site`, which saves the walk through a library's frames."""
+    frame: FrameType | None = sys._getframe(skip)
+    while frame is not None:
+        code = frame.f_code
+        if _owners[code.co_filename] != _HIDDEN and code.co_name not in _INTERCEPTORS:
+            return [(code, frame.f_lasti)]
+        frame = frame.f_back
+    return []
+
+
 def _extend(site: Site, frames: Iterable[Frame]) -> bool:
     """Chooses from traced frames as `record_site` does from live ones. True if it is done."""
     for frame in frames:

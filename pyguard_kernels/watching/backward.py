@@ -23,7 +23,7 @@ from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.hooks.scalers import overflow_is_expected
 from pyguard_kernels.runtime.pending import settle
 from pyguard_kernels.runtime.reading import scan
-from pyguard_kernels.watching import tracing
+from pyguard_kernels.watching import catalogue, tracing
 from pyguard_kernels.watching.steps import IS_FINITE, Step, is_float
 
 OWNER = "pyguard step"  # the key, in a node's metadata, of the step that made it
@@ -95,7 +95,8 @@ class Gradients:
 
     def _follow(self, node: Any) -> None:
         stage = self._stages[node]
-        computes = stage.step is not None or isinstance(node, BackwardCFunction)
+        step = stage.step
+        computes = _may_spoil(step) if step else isinstance(node, BackwardCFunction)
         computes = computes and stage.kind not in _PASSIVE and stage.kind not in _RESHAPES
         for index, (earlier, _) in enumerate(node.next_functions):
             user = stage.step
@@ -109,6 +110,11 @@ class Gradients:
                 self._stage_of(earlier, user).senders.append((stage, index))
                 if computes:
                     stage.checked.append((index, None))
+
+
+def _may_spoil(step: Step) -> bool:
+    """The other steps' gradients are checked only where they reach a leaf."""
+    return step.op not in catalogue.SMOOTH or step.is_half or step.may_be_bad
 
 
 def _check(

@@ -50,6 +50,11 @@ ELEMENTWISE = frozenset(
 SINGULAR = frozenset(
     "sqrt rsqrt pow acos asin arccos arcsin acosh atan2 hypot div log".split()  # noqa: SIM905
 )
+# Given finite values, their backward pass gives finite gradients, short of an overflow.
+SMOOTH = frozenset(
+    """linear matmul bmm conv1d conv2d conv3d conv_transpose2d conv_transpose3d batch_norm
+    layer_norm group_norm gelu silu softmax log_softmax cross_entropy add sub mul""".split()  # noqa: SIM905
+)
 _ARGUMENTS = {
     "pow": ("input", "exponent"),
     "softmax": ("input", "dim"),

@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyguard_kernels.runtime import torch_private
-from pyguard_kernels.runtime.site import locate, record_site
+from pyguard_kernels.runtime.site import locate, nearest_caller, record_site
 from pyguard_kernels.watching import catalogue, outputs
 from pyguard_kernels.watching.backward import OWNER
 from pyguard_kernels.watching.catalogue import Kind
@@ -69,6 +70,8 @@ class Mode(TorchFunctionMode):
                 if is_float(t := args[0]):
                     is_loss = t.requires_grad and t.numel() == 1
                     outputs.refuse_nan(t, op, after_model=kind is Kind.CONSUMES and not is_loss)
+        if kind is Kind.COPIES and not marks:
+            return function(*args, **kwargs)
         first_node = torch_private.next_node_number()
         result = function(*args, **kwargs)
         with as_plain_tensors():
@@ -127,11 +130,11 @@ def check(
 ) -> None:
     results = [result] if is_float(result) else _floats_or_pass_on(result, args, kwargs)
     for t in results:
-        step = Step(op, record_site(3, with_modules=False), thread.place)
+        step = Step(op, nearest_caller(3), thread.place)
         step.function = function
         if is_compiled:
             step.is_compiled = True
-        step.first_node = first_node
+        step.first_node, step.is_half = first_node, t.dtype is torch.float16
         # A checkpoint is there to free the operands.
         if own(t, step) and op in catalogue.SINGULAR:
             step.is_singular = not torch_private.has_saved_tensor_hooks()

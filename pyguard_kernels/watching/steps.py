@@ -21,7 +21,7 @@ from pyguard_kernels.runtime import kinds, torch_private
 from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.pending import settle
 from pyguard_kernels.runtime.reading import scan
-from pyguard_kernels.runtime.site import Site
+from pyguard_kernels.runtime.site import Site, record_site
 from pyguard_kernels.runtime.verdicts import is_captured, is_in_flight, verdict_of
 
 IS_FINITE = Rule(FINITE, 0, 0, None, "watch", "result")
@@ -96,6 +96,7 @@ class Step:
     is_pending = False
     is_mask = False  # it may hold -Inf, which was not looked for
     is_compiled = False
+    is_half = False  # so its gradients overflow easily
     is_singular = False  # its arguments are kept until the backward pass
     is_after_model = False
     is_excused = False  # the program has selected from its result
@@ -120,8 +121,11 @@ class Step:
         self.is_mask = bool(_minus_infs) and _minus_infs[self._line()] >= _MASK_AFTER
         rule = _IS_FINITE_OR_MASKED if self.is_mask else IS_FINITE
         outcome = scan(result, rule)
+        if outcome is None and not (self.is_singular or self.is_mask or marks):
+            return
         if outcome is not None or self.is_singular:
             self.arguments = Arguments(args, kwargs, result)
+            self.site = record_site(3, with_modules=False)
         if outcome is not None or self.is_mask:
             self.sources = sources_in((args, kwargs))
             self.is_after_model = bool(self.place) or any(s.is_after_model for s in self.sources)
