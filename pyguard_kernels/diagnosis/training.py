@@ -25,3 +25,9 @@ def explain_step(rule: Rule, facts: Facts, model: str, loss: Facts | None, where
         rows.append(("loss", f"already {show(loss.values[0])} when backward() was called"))
     hints = ["the step was not taken. This is the first bad gradient; others may be too.", _WATCH]
     return explain(rule, facts, where, rows, hints)
+
+
+def explain_buffer(rule: Rule, facts: Facts, model: str, where: Where) -> Report:
+    rows: list[Row] = [("model", model)] if model else []
+    hints = ["this buffer was finite before the step, and has been put back.", _WATCH]
+    return explain(rule, facts, where, rows, hints)

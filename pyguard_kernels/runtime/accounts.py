@@ -10,6 +10,7 @@ from typing import Protocol, TypeAlias
 
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.message import Row
@@ -74,6 +75,8 @@ class Progress:
     idle_scalers: weakref.WeakSet[GradScaler] = field(default_factory=weakref.WeakSet)
     scaled_losses: list[Result] = field(default_factory=list)  # checks of them before scaling
     bad_loss: Facts | None = None  # the step's first loss that was not finite
+    # The buffers, such as masks, that hold values that are not finite by design.
+    unbounded: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
 
 class Account:

@@ -76,6 +76,15 @@ class _Copy:
     def holds_any(self, ids: set[int]) -> bool:
         return any(id(buffer.tensor) in ids for group, _, _ in self._groups for buffer, _ in group)
 
+    def floats(self) -> Iterable[Tensor]:
+        """The buffers as their modules have them now."""
+        for group, _, flat in self._groups:
+            if flat.is_floating_point():
+                yield from (_latest(buffer) for buffer, _ in group)
+
+    def had_finite(self, latest: Tensor) -> bool:
+        return any(_latest(b) is latest and _is_finite(saved) for b, _, saved in self._saved())
+
     def has_turned_nonfinite(self) -> bool:
         now = ((_successor(buffer), t, saved) for buffer, t, saved in self._saved())
         return any(
@@ -100,6 +109,11 @@ def _successor(buffer: Buffer) -> Tensor | None:
     if new is None or new is old or type(new) is not Tensor:
         return None
     return new if (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device) else None
+
+
+def _latest(buffer: Buffer) -> Tensor:
+    new = _successor(buffer)
+    return buffer.tensor if new is None else new
 
 
 class Span:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.diagnosis.training import explain_step
+from pyguard_kernels.diagnosis.training import explain_buffer, explain_step
 from pyguard_kernels.runtime import backend, failures, kinds, shards, torch_private
 from pyguard_kernels.runtime.reading import scan
 from pyguard_kernels.runtime.site import locate
@@ -35,17 +36,15 @@ def first_bad(results: Sequence[Result]) -> Facts | None:
     return next(filter(None, [verdict_of(result) for result in results]), None)
 
 
-class GradientScan:
-    """Made with one launch for every 96 gradients, and read with one wait."""
+class ListScan:
+    """Made with one launch for every 96 tensors, and read with one wait."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, tensors: tuple[Tensor | None, ...]) -> None:
         self._results: list[Any] = []
         self._is_listed = True
-        gradients = tuple(p.grad for p in parameters)
-        if self._scan_list(gradients):
+        if self._scan_list(tensors):
             return
-        values = tuple(t if t is None else _values_of(t) for t in gradients)
+        values = tuple(t if t is None else _values_of(t) for t in tensors)
         if not self._scan_list(values):
             self._results = [t if t is None else scan(t, _IS_FINITE) for t in values]
             self._is_listed = False
@@ -58,24 +57,37 @@ class GradientScan:
             self._results.clear()
             return False
 
-    def first_bad(self) -> tuple[Tensor, Facts] | None:
+    def first_bad(self) -> tuple[int, Facts] | None:
         verdicts = [verdict_of(result) for result in self._results]
         for index, facts in enumerate(verdicts):
             if facts:
-                return self._parameters[facts.subject if self._is_listed else index], facts
+                return facts.subject if self._is_listed else index, facts
         return None
 
 
-def report_step(optimizer: Any, parameter: Tensor, facts: Facts, loss: Facts | None) -> Report:
-    name, model = name_of(parameter)
-    if not name:
-        index = next(i for i, p in enumerate(parameters_of(optimizer)) if p is parameter)
-        name = f"parameters[{index}]"
-    gradient: Any = parameter.grad
+def first_bad_gradient(parameters: Sequence[Tensor]) -> tuple[int, Facts] | None:
+    return ListScan(tuple(p.grad for p in parameters)).first_bad()
+
+
+def report_step(
+    parameters: Sequence[Tensor], index: int, facts: Facts, loss: Facts | None
+) -> Report:
+    name, model = name_of(parameters[index])
+    name = name or f"parameters[{index}]"
+    gradient: Any = parameters[index].grad
     name = f"{name}.grad" + (".values()" if gradient.layout is not torch.strided else "")
     rule = _IS_FINITE._replace(name=shards.name_of(gradient, name))
-    report = explain_step(rule, facts, model, loss, locate())
-    # A gradient's rows are no samples, so where it is bad says nothing about them.
+    return _with_samples(explain_step(rule, facts, model, loss, locate()), rule, facts)
+
+
+def report_buffer(buffer: Tensor, facts: Facts) -> Report:
+    name, model = name_of(buffer)
+    rule = _IS_FINITE._replace(op="forward pass", name=name or "buffer")
+    return _with_samples(explain_buffer(rule, facts, model, locate()), rule, facts)
+
+
+def _with_samples(report: Report, rule: Rule, facts: Facts) -> Report:
+    # The rows of a gradient or a buffer are no samples, so where it is bad says nothing about them.
     unplaced = replace(facts, shape=(), positions=[], last_position=None)
     return failures.annotate(report, rule, unplaced)
 
@@ -93,7 +105,7 @@ def _values_of(t: Tensor) -> Tensor | None:
 
 
 def name_of(parameter: Tensor) -> tuple[str, str]:
-    """Its path in the largest module that has it, and that module's class.
+    """Its path, or a buffer's, in the largest module that has it, and that module's class.
 
     A parameter has no link to its module, so this searches the heap. Only a failure pays for that.
     """
@@ -101,7 +113,7 @@ def name_of(parameter: Tensor) -> tuple[str, str]:
     for module in gc.get_objects():
         if not issubclass(type(module), Module) or not _is_whole_model(module):
             continue
-        for path, candidate in module.named_parameters():
+        for path, candidate in chain(module.named_parameters(), module.named_buffers()):
             if candidate is parameter and len(path) > len(name):
                 name, model = path, type(module).__name__
     return name.replace("_orig_mod.", ""), model

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from pyguard_kernels.runtime import torch_private
+from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.runtime import gradients, torch_private
 from pyguard_kernels.runtime.accounts import Account, Mode, Progress, Spoiled
 from pyguard_kernels.runtime.buffers import Snapshots, Span
 from pyguard_kernels.runtime.failures import Failures
@@ -64,6 +65,29 @@ def restore_nonfinite_buffers(account: Account) -> None:
     for snapshots in _snapshots(account):
         if snapshots.step.has_turned_nonfinite():
             snapshots.step.restore()
+
+
+def spoiled_buffer(account: Account) -> Report | None:
+    """Of one that this step made NaN or +Inf. No gradient shows that, if the program itself left
+    the batch out, or if a variance overflowed."""
+    copies = [copy for each in _snapshots(account) for copy in each.step.copies.values()]
+    unbounded = account.progress.unbounded
+    while buffers := tuple(t for copy in copies for t in copy.floats() if t not in unbounded):
+        if (bad := gradients.ListScan(buffers).first_bad()) is None:
+            break
+        buffer, facts = buffers[bad[0]], bad[1]
+        if (facts.nan or facts.positive_inf) and any(copy.had_finite(buffer) for copy in copies):
+            return gradients.report_buffer(buffer, facts)
+        unbounded[buffer] = True
+    return None
+
+
+def fail_spoiled_buffers(account: Account) -> None:
+    """For a checkpoint, or the end of a skipping block, that comes before the optimizer step."""
+    if account.skipper and not account.failures.crash and (report := spoiled_buffer(account)):
+        if not account.failures:
+            account.failures.add(report)
+        restore_nonfinite_buffers(account)
 
 
 def undo_batch(account: Account, failures: Failures, is_certain: bool = False) -> None:

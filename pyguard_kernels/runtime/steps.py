@@ -71,6 +71,8 @@ def _failures_of_step(account: Account, optimizer: Any, scaler: GradScaler | Non
     found = [(_CHECK, report) for report in failures.reports]
     if looks and not failures and (report := _bad_gradient(account, optimizer, scaler)):
         found = [(_LOSS if account.progress.bad_loss else _GRADIENT, report)]
+    elif looks and not failures and account.skipper:
+        found = [(_LOSS, report)] if (report := recovery.spoiled_buffer(account)) else []
     if account.mode >= Mode.ALL_RANKS:
         found = gather_from_ranks(found)
     nearest = min((distance for distance, _ in found), default=_CHECK)
@@ -81,7 +83,8 @@ def _failures_of_step(account: Account, optimizer: Any, scaler: GradScaler | Non
 
 
 def _bad_gradient(account: Account, optimizer: Any, scaler: GradScaler | None) -> Report | None:
-    bad = gradients.GradientScan(gradients.parameters_of(optimizer)).first_bad()
+    parameters = gradients.parameters_of(optimizer)
+    bad = gradients.first_bad_gradient(parameters)
     if bad is None:
         return None
     loss = account.progress.bad_loss
@@ -91,7 +94,7 @@ def _bad_gradient(account: Account, optimizer: Any, scaler: GradScaler | None) -
             recovery.restore_nonfinite_buffers(account)
         if not (loss and account.skipper) and can_back_off(scaler):
             return None
-    return gradients.report_step(optimizer, *bad, loss)
+    return gradients.report_step(parameters, *bad, loss)
 
 
 def _refuse_capture(account: Account) -> None:

@@ -57,6 +57,7 @@ def mend(account: Account) -> None:
 def end_skipping(account: Account) -> None:
     """No step will follow. A last, unfinished one is dropped, and any other failure is raised."""
     ledger.gather(account, is_flush=True)
+    recovery.fail_spoiled_buffers(account)
     progress, failures = account.progress, account.failures
     is_of_a_step = progress.has_optimizer and progress.has_backward and not failures.crash
     if failures and is_of_a_step and account.skipper:

@@ -180,5 +180,5 @@ def test_a_clean_step_adds_few_launches_and_waits_only_after_backward(
     with pg.skip_bad_batches():
         model[0].weight.register_hook(lambda _: waits.append(emulator.calls("wait")))
         train(GOOD)
-        # The labels, the loss after the op and before backward, and the gradients.
-        assert emulator.calls("launch") == 4 and waits == [0]
+        # The labels, the loss after the op and before backward, the gradients and the buffers.
+        assert emulator.calls("launch") == 5 and waits == [0]

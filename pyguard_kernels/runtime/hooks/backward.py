@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.diagnosis.training import explain_loss
 from pyguard_kernels.runtime import gradients, kinds, recovery, sync_points, torch_private
@@ -61,6 +62,8 @@ class _Pass:
         progress.has_backward |= self._accumulates
         try:
             bad_loss = gradients.first_bad(losses)
+            if bad_loss and account.mode is Mode.SKIPPING:
+                self._fail_bad_gradients(bad_loss)
         finally:  # if the context has died, the report of what killed it comes first
             if account.mode is not Mode.AT_ONCE:
                 self._end(is_last)
@@ -71,6 +74,16 @@ class _Pass:
                 _warned_at.add(where.frames)
                 warn(explain_loss(bad_loss, where), where)
         return result
+
+    def _fail_bad_gradients(self, loss: Facts) -> None:
+        """The program may move the weights by them, or clean them, before any optimizer step."""
+        account = self.account
+        ledger.gather(account)
+        if account.failures.count == account.failures.mended and not account.failures.crash:
+            places = {id(p): i for i, p in enumerate(recovery.parameters_of_batch(account))}
+            leaves = sorted(self._leaves(), key=lambda leaf: places.get(id(leaf), len(places)))
+            if bad := gradients.first_bad_gradient(leaves):
+                account.failures.add(gradients.report_step(leaves, *bad, loss))
 
     def _run_engine(self, engine: Function) -> Any:
         account = self.account

@@ -95,6 +95,7 @@ def _mend() -> None:
         sync_points.mend(account)
     if account.progress.bad_loss:
         recovery.restore_nonfinite_buffers(account)
+    recovery.fail_spoiled_buffers(account)
 
 
 def _mending_first(save: Function) -> Function:
