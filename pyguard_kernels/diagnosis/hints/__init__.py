@@ -63,8 +63,8 @@ _LABELS: _Tiers = (
     },
     {"absent_class": labels.absent_class},
     {"one_value_too_many": labels.one_value_too_many},
+    {"another_scale": positions.another_scale},
     {
-        "another_scale": positions.another_scale,
         "more_classes_than_outputs": labels.more_classes_than_outputs,
         "outside_the_grid": positions.outside_the_grid,
     },
