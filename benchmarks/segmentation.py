@@ -149,9 +149,8 @@ def segformer(device: str, batch: int, name: str) -> Case:
         model.eval()
         torch.testing.assert_close(ours(), its_own(), rtol=1e-3, atol=0)
     model.train()
-    peers = {"eager": partial(step, its_own)}
-    if device == "cuda":  # on a CPU it loses to eager, and would double the row's time
-        peers["compiled"] = partial(step, partial(with_loss, compiled(resize_then_cross_entropy)))
+    with_compiled_loss = partial(with_loss, compiled(resize_then_cross_entropy))
+    peers = {"eager": partial(step, its_own), "compiled": partial(step, with_compiled_loss)}
     goals = {} if device == "cuda" else {"eager": 1.7}
     return Case(name, partial(step, ours), peers, 0, goals, weighed=["eager"])
 
