@@ -105,7 +105,7 @@ class SoftmaxHead {
   static constexpr bool kHasNorm = true;
 
   PG_INLINE explicit SoftmaxHead(const Segmentation& problem)
-      : problem_(problem), smoothing_(problem.smoothing<Real>()) {}
+      : problem_(problem), smooths_(problem.smooths()), smoothing_(problem.smoothing<Real>()) {}
 
   PG_ANY_CALLER
   template <class Tile>
@@ -121,7 +121,7 @@ class SoftmaxHead {
         softmax[k].add_all(logits[k]);
         pick_label(tile.label[k] - Real(first), logits[k], label_logit[k]);
       }
-      if (!problem_.smooths()) return;
+      if (!smooths_) return;
       PG_UNROLL
       for (int i = 0; i < kSize; ++i) {
         const V weight = splat<V>(problem_.weight_of<Real>(first + i));
@@ -135,9 +135,8 @@ class SoftmaxHead {
       log_sum[k] = state.log_sum();
       scores.norms[k] = {state.max, log_sum[k], V{}};
       const V loss = !problem_.wants_loss ? 0 * log_sum[k]
-                     : problem_.smooths()
-                         ? state.loss(log_sum[k], label_logit[k], tile.weight[k], smoothing_)
-                         : state.plain_loss(log_sum[k], label_logit[k], tile.weight[k]);
+                     : smooths_ ? state.loss(log_sum[k], label_logit[k], tile.weight[k], smoothing_)
+                                : state.plain_loss(log_sum[k], label_logit[k], tile.weight[k]);
       scores.loss[k] = tile.label[k] >= 0 ? loss : V{};
       scores.weight[k] = tile.label[k] >= 0 ? tile.weight[k] : V{};
     }
@@ -202,9 +201,8 @@ class SoftmaxHead {
         at.norm.max, at.norm.log_sum, at.upstream, at.weight, total_weight_, smoothing_);
     const V probability = cross_entropy.probability_of(logit);
     const V weight = splat<V>(of.weight);
-    V gradient = problem_.smooths()
-                     ? cross_entropy.template from<true>(probability, is_label, weight)
-                     : cross_entropy.template from<false>(probability, is_label, weight);
+    V gradient = smooths_ ? cross_entropy.template from<true>(probability, is_label, weight)
+                          : cross_entropy.template from<false>(probability, is_label, weight);
     if (problem_.sums)
       gradient += probability * (of.sums.at(probability, one_where<V>(is_label)) - at.norm.dot);
     return at.label >= 0 ? gradient : V{};
@@ -245,6 +243,7 @@ class SoftmaxHead {
   }
 
   const Segmentation& problem_;
+  bool smooths_;
   Smoothing<Real> smoothing_;
   Real total_weight_ = 0;
 };
@@ -318,6 +317,16 @@ class SigmoidHead {
   const Segmentation& problem_;
   TermConstants<Real> constants_;
 };
+
+// The problem as a forward kernel should walk it. Counts do not care which item a position is in,
+// and a batch may be many items of one position each.
+PG_HOST_INLINE Segmentation as_walked(Segmentation problem) {
+  if (problem.counts && !problem.resizes) {
+    problem.items = 1;
+    problem.positions_per_item = problem.positions;
+  }
+  return problem;
+}
 
 // The predicted class of each slot, or NaN for a bad input. Ties go to the lowest class.
 PG_ANY_CALLER

@@ -2,6 +2,7 @@
 // a fixed order.
 #include <numeric>
 
+#include "core/heads.h"
 #include "cpu/isa.h"
 #include "cpu/losses.h"
 #include "cpu/outcome.h"
@@ -74,7 +75,8 @@ void run_into(const ClassScores& gradient, const Segmentation& problem, const Ma
 }  // namespace
 
 Outcome forward(const Segmentation& problem, int threads) {
-  const MaskTasks tasks(problem);
+  const Segmentation walked = as_walked(problem);
+  const MaskTasks tasks(walked);
   const int64_t each = problem.sums ? int64_t{problem.classes} * kSums : 0;
   const int64_t cells = problem.counts ? int64_t{problem.classes} * problem.classes : 0;
   // Integers add up the same in any order, so a thread keeps one matrix for all its tasks.
@@ -85,7 +87,7 @@ Outcome forward(const Segmentation& problem, int threads) {
   const ClassScores early = early_gradient_of(problem);
   const auto run = [&](int64_t task, int64_t* matrix) {
     totals[task] = kernels().segmentation_forward(
-        problem, tasks[task],
+        walked, tasks[task],
         {sums.data() + task * each, matrix, problem.early_gradient ? &early : nullptr});
   };
   if (problem.early_gradient) {

@@ -20,7 +20,7 @@ __device__ __forceinline__ T shuffle_words(const T& value, Shuffle shuffle) {
 }
 
 template <class T>
-__device__ __forceinline__ T shuffle_xor(const T& value, int distance) {
+__device__ __forceinline__ T shuffle_xor(T value, int distance) {
   return shuffle_words(value,
                        [=](uint32_t word) { return __shfl_xor_sync(0xffffffffu, word, distance); });
 }

@@ -183,8 +183,9 @@ class CellOfRow {
   struct Ends {
     Real before, after;
 
+    // Spelled out, since every kernel must round it alike: one subtracts another's max.
     __device__ __forceinline__ Real at(Real weight) const {
-      return (1 - weight) * before + weight * after;
+      return std::fma(weight, after, (1 - weight) * before);
     }
   };
 

@@ -9,7 +9,8 @@
 namespace pg::cuda {
 namespace {
 
-constexpr int kBandRows = 8;
+constexpr int kMostBandRows = 8;
+constexpr int kEnoughWarps = 2048;   // to fill a large card
 constexpr int kColumns = kWarp - 1;  // points; they lie between a warp's cells
 
 template <class Real>
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kMaskThreads, sizeof(typename Tile::Real) == 8
 
 // A warp's task, of which the columns vary fastest.
 struct Spreading {
-  int columns, bands, groups;
+  int columns, band_rows, bands, groups;
 
   PG_INLINE int64_t tasks(const Segmentation& problem) const {
     return int64_t{problem.items} * groups * problem.depth.points * bands * columns;
@@ -102,7 +103,6 @@ class Spreader {
       const Real weight = problem_.width.weight<Real>(cell_, x);
       PG_UNROLL
       for (int i = 0; i < kClasses; ++i) {
-        if (i >= classes_) continue;
         const Real gradient =
             head_.gradient(state, of_class_[i], logits[i].at(weight), dense_at(target, i));
         shares[i].before += (1 - weight) * gradient;
@@ -126,8 +126,9 @@ class Spreader {
 
   __device__ __forceinline__ Real dense_at(const char* target, int i) const {
     if (HeadFor<Head, Real>::kHasNorm || !problem_.is_dense) return 0;
-    return load_real<Real>(target + (first_class_ + i) * problem_.target_class_stride,
-                           problem_.target.dtype);
+    return load_real<Real>(
+        target + (first_class_ + lesser(i, classes_ - 1)) * problem_.target_class_stride,
+        problem_.target.dtype);
   }
 
   const Segmentation& problem_;
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kMaskThreads, 3)
       return int(whole - rest * count);
     };
     const int x = take(spreading.columns) * kColumns + lane;
-    const int first_y = take(spreading.bands) * kBandRows;
+    const int first_y = take(spreading.bands) * spreading.band_rows;
     const int point_z = take(depth.points);
     const int first_class = take(spreading.groups) * kClasses;
     const int item = rest;
@@ -165,7 +166,8 @@ __global__ void __launch_bounds__(kMaskThreads, 3)
     // Of the rows before and after a cell.
     Real before[kClasses] = {}, after[kClasses] = {};
     PG_NO_UNROLL
-    for (int y_cell = first_y; y_cell <= lesser(first_y + kBandRows, height.points); ++y_cell) {
+    for (int y_cell = first_y; y_cell <= lesser(first_y + spreading.band_rows, height.points);
+         ++y_cell) {
       const int first_row = height.first_output(y_cell), end_row = height.first_output(y_cell + 1);
       PG_NO_UNROLL
       for (int z = depth.first_output(point_z); z < depth.first_output(point_z + 2); ++z) {
@@ -204,9 +206,13 @@ void spread(const Segmentation& problem, void* gradient, void* norms, Stream str
   visit_float(problem.logits.rows.dtype, [&](auto element) {
     using T = typename decltype(element)::Type;
     using Real = RealOf<T>;
-    const Spreading spreading{int(ceil_div(problem.width.points, kColumns)),
-                              int(ceil_div(problem.height.points, kBandRows)),
-                              int(ceil_div(problem.classes, kSpreadClasses<T>))};
+    Spreading spreading;
+    for (int rows = kMostBandRows; rows >= 1; rows /= 2) {
+      spreading = {int(ceil_div(problem.width.points, kColumns)), rows,
+                   int(ceil_div(problem.height.points, rows)),
+                   int(ceil_div(problem.classes, kSpreadClasses<T>))};
+      if (spreading.tasks(problem) >= kEnoughWarps) break;
+    }
     launch(problem.head == Head::kSoftmax ? spread_gradient<T, SoftmaxHead>
                                           : spread_gradient<T, SigmoidHead>,
            grid_for(ceil_div(spreading.tasks(problem), kMaskWarps), 1 << 20), kMaskThreads, stream,

@@ -36,9 +36,8 @@ __global__ void __launch_bounds__(kMaskThreads, sizeof(typename Tile::Real) == 8
   const uint32_t print = for_each_tile<Tile>(problem, plan, sums, [&](Tile& tile, int) {
     const auto scores = head.forward(tile);
     add_scores(problem, tile, scores, totals);
-    if (!Tile::kResizes || !problem.early_gradient) return;
     PG_EACH_SLOT(k) {
-      if (k < tile.filled)
+      if (Tile::kResizes && problem.early_gradient && k < tile.filled)
         Norms<Real>{reinterpret_cast<Real*>(spare)}.put(problem, tile.position[k], scores.norms[k]);
     }
   });
@@ -130,15 +129,16 @@ int64_t spare_doubles(const Segmentation& problem) {
 
 Ticket forward(const Segmentation& problem, Partials* partials, Stream stream,
                std::vector<Subject> subjects) {
-  const MaskPlan plan = MaskPlan::of(problem);
+  const Segmentation walked = as_walked(problem);
+  const MaskPlan plan = MaskPlan::of(walked);
   double* const spare = reinterpret_cast<double*>(partials + 1);
   // Each block of counts ends with an atomic for every cell, so there are fewer of those.
-  const unsigned blocks = grid_for(ceil_div(plan.warps(problem), kMaskWarps),
+  const unsigned blocks = grid_for(ceil_div(plan.warps(walked), kMaskWarps),
                                    problem.counts ? Partials::kMost / 2 : Partials::kMost);
   return submit(stream, std::move(subjects), [&](const OnDevice& device, const Receipt& receipt) {
     const auto count = [&](auto* tile) {
       launch(count_mask<std::remove_pointer_t<decltype(tile)>>, blocks, kMaskThreads, stream,
-             problem, partials, plan);
+             walked, partials, plan);
     };
     if (problem.head == Head::kIds) {
       count(static_cast<InPlaceTile<AnyElement>*>(nullptr));

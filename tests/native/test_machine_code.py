@@ -154,3 +154,8 @@ def test_counting_logits_can_reach_80_percent_of_a_copy():
         loop = innermost_loop(code, {r"LDG": 32, "FSEL": 32})
         assert not count(loop, SPILL), name
         assert_within_budget(name, path_through(loop, {"LDG": 32}), 32 * width, 0.8)
+
+
+def test_the_class_loops_of_a_masks_forward_pass_do_not_spill():
+    for name, code in kernels("segmentation_forward", r"score_mask<\w+<(float|BF|Half)"):
+        assert not count(innermost_loop(code, {EXP: 4, "SHFL": 6}), SPILL), name

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyguard_kernels as pg
+from tests.conftest import Backend
 from tests.helpers import report_of
 from tests.ops.reference import loss_and_gradient
 from tests.segmentation.inputs import VOID, assert_matches, batches, resize, stored
@@ -79,6 +80,20 @@ def test_any_combination_of_options(
 def test_sizes_that_take_several_bands_and_columns(backend, points, outputs, align_corners):
     logits, labels = torch.randn(2, 3, *points), torch.randint(3, (2, *outputs))
     compare(backend, logits, labels, labels, align_corners=align_corners)
+
+
+@pytest.mark.parametrize("loss", [pg.safe_cross_entropy, pg.safe_dice_loss])
+def test_huge_logits_have_probabilities_of_0_and_1(backend, loss):
+    """Unless one kernel rounds a resized logit unlike the one that found the max."""
+    labels = backend.put(torch.randint(5, (2, 36, 44)))
+    logits = backend.put(torch.randn(2, 5, 9, 11) * 1e9)
+    _, gradient = loss_and_gradient(lambda x: loss(x, labels, upsample=True), logits, ONE)
+    assert gradient.abs().sum() <= 2.001
+
+
+def test_bands_of_several_rows(gpu):
+    logits, labels = torch.randn(700, 2, 19, 2), torch.randint(2, (700, 30, 3))
+    compare(Backend(gpu), logits, labels, labels)
 
 
 def test_results_repeat_bit_for_bit(backend):
