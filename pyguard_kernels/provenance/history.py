@@ -27,6 +27,7 @@ class Batch:
     fields: dict[contents.Path, contents.Field]
     is_in_order: bool  # its rows are its samples, which a custom collation need not keep
     nbytes: int
+    fetch: str  # the data set's method that is given all the indices at once, if it has that
     is_stream: bool = False
     dataset: Callable[[], Any] = NoneType  # a weak reference
     blamed_at: int | None = None  # how many batches had arrived when a failure was traced to it
@@ -64,7 +65,8 @@ def _summary(samples: Any, drawn: Any, is_batched: bool, stacked: Any) -> Batch 
     except Exception:  # samples can be anything, and a valid program must go on
         return None
     nbytes = 40 * len(indices) + sum(map(_size, fields.values()))
-    return Batch(indices, fields, stacked is not None, nbytes)
+    fetch = "__getitems__" if is_batched else "__getitem__" if is_many else ""
+    return Batch(indices, fields, stacked is not None, nbytes, fetch)
 
 
 def _size(field: contents.Field) -> int:

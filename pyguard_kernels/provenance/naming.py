@@ -2,9 +2,11 @@
 
 import bisect
 import os
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from pyguard_kernels.diagnosis.evidence import Facts, Rule
 from pyguard_kernels.diagnosis.message import with_samples
@@ -34,21 +36,38 @@ def name_samples(report: Report, rule: Rule, facts: Facts) -> Report:
 def _samples(rule: Rule, facts: Facts) -> list[Sample]:
     fits = best_fits(rule, facts, history.latest(), history.arrivals)[::-1]
     places: dict[tuple[int, str], _Place] = {}
-    readings = set()
+    readings, is_placed = set(), True
     for fit in fits:
-        own = {(id(p.dataset), p.name): p for p in (_place(fit.batch, row) for row in fit.rows)}
+        rows = fit.rows if _keeps_order(fit.batch) else _every_row(fit.batch, fit.rows)
+        own = {(id(p.dataset), p.name): p for p in (_place(fit.batch, row) for row in rows)}
+        is_placed &= len(rows) == len(fit.rows)
         places |= own
         readings.add(frozenset(own))
     if len(readings) == 1:
         for fit in fits:
             fit.batch.blamed_at = history.arrivals
-    is_certain = len(readings) == 1 and fits[0].strength > 0
+    is_certain = is_placed and len(readings) == 1 and fits[0].strength > 0
     loaded = [key for key in places if places[key].dataset is not None][:_MOST_LOADED]
     wanted = [(places[key].dataset, places[key].index) for key in loaded]
     files = (
         dict(zip(loaded, files_of(wanted), strict=True)) if wanted and hasattr(os, "fork") else {}
     )
     return [Sample(p.index, files.get(key, []), p.name, is_certain) for key, p in places.items()]
+
+
+def _keeps_order(batch: Batch) -> bool:
+    """A data set that is asked for many samples at once may sort them, as HDF5 needs."""
+    known = [TensorDataset, StackDataset, getattr(sys.modules.get("datasets"), "Dataset", None)]
+    dataset = batch.dataset()
+    while fetch := getattr(type(dataset), batch.fetch, None):
+        if fetch is not getattr(Subset, batch.fetch):
+            return any(fetch is getattr(kind, batch.fetch, None) for kind in known)
+        dataset = dataset.dataset
+    return True
+
+
+def _every_row(batch: Batch, likeliest: Sequence[int]) -> list[int]:
+    return list(dict.fromkeys([*likeliest, *range(len(batch.indices))]))
 
 
 def _place(batch: Batch, row: int) -> _Place:

@@ -193,11 +193,16 @@ def loss_parallel_over_no_weight(mesh):
 def loss_parallel_with_weights_and_stand_ins(mesh):
     logits, weight = torch.randn(4, 10, requires_grad=True), torch.rand(10)
     x = spread(mesh, logits.detach(), Shard(1)).requires_grad_()
-    with loss_parallel(), pytest.raises(pg.GuardError), emulated(), pg.deferred():
-        pg.safe_cross_entropy(x, BAD, spread(mesh, weight)).backward()
-        pg.safe_nll_loss(x.log_softmax(1), BAD, spread(mesh, weight)).backward()
+    computed = []
+    x.register_hook(computed.append)
+    with loss_parallel(), emulated(), pg.deferred():
+        with pytest.raises(pg.GuardError):
+            pg.safe_cross_entropy(x, BAD, spread(mesh, weight)).backward()
+        with pytest.raises(pg.GuardError):
+            pg.safe_nll_loss(x.log_softmax(1), BAD, spread(mesh, weight)).backward()
     F.cross_entropy(logits, BAD.masked_fill(BAD > 9, -100), weight).backward()
-    torch.testing.assert_close(x.grad.full_tensor(), 2 * logits.grad)
+    torch.testing.assert_close([grad.full_tensor() for grad in computed], [logits.grad] * 2)
+    assert x.grad is None
 
 
 @case

@@ -110,6 +110,35 @@ def test_a_sampler_that_draws_whole_batches():
     assert named(first_report(loader)) == [13]
 
 
+class Sorting(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(sorted(index) if isinstance(index, list) else index)
+
+
+class SortingMany(torch.utils.data.TensorDataset):
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+@pytest.mark.parametrize("in_subset", [False, True])
+@pytest.mark.parametrize("kind", [Sorting, SortingMany])
+def test_a_data_set_that_sorts_its_indices_gives_candidates(kind, in_subset):
+    data, drawn = kind(torch.zeros(24), torch.from_numpy(masks()).long()), [[20, 2, 13]]
+    data = Subset(data, range(24)) if in_subset else data
+    options = (
+        {"batch_size": None, "sampler": drawn} if kind is Sorting else {"batch_sampler": drawn}
+    )
+    samples = first_report(DataLoader(data, **options)).samples
+    assert [(s.index, s.is_certain) for s in samples] == [(2, False), (20, False), (13, False)]
+
+
+def test_a_hugging_face_data_set_keeps_its_order():
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"mask": masks()}).with_format("torch")
+    loader = DataLoader(data, batch_sampler=[[20, 2, 13]])
+    assert named(first_report(loader, lambda batch: loss_of(batch["mask"]))) == [13]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_no_batch_and_no_random_stream_changes(tmp_path, workers):
     def run(guarded):
