@@ -292,6 +292,10 @@ def has_gradient_hooks(t: torch.Tensor) -> bool:
     return bool(t._backward_hooks)
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
 def set_lowest_function_mode(mode: Any, is_on: bool) -> bool:
     """Puts `mode` on this thread's stack or takes it off, and tells whether it was on.
 

@@ -577,6 +577,13 @@ def test_refusal_in(refusals):
     assert refusals[0].checked[0] == -1 and refusals[1] is None
 
 
+def test_has_step_hooks():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    assert not private.has_step_hooks(optimizer)
+    optimizer.register_step_pre_hook(print)
+    assert private.has_step_hooks(optimizer)
+
+
 def test_has_gradient_hooks():
     t = torch.ones(1, requires_grad=True)
     assert not private.has_gradient_hooks(t)

@@ -99,3 +99,38 @@ def test_buffers_that_are_infinite_by_design_neither_fail_nor_hide_others():
             leaves_the_batch_out(model, batch)
             optimizer.step()
     assert [report.name for report in skipped.reports] == ["1.running_mean"]
+
+
+@pytest.mark.parametrize("block", [pg.guard, pg.skip_bad_batches])
+def test_an_optimizers_own_hook_may_mend_the_gradients(block):
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.5)
+
+    def mend(*_):
+        weight.grad.nan_to_num_(1, 1, 1)
+
+    optimizer.register_step_pre_hook(mend)
+    with block():
+        weight.sqrt().sum().backward()
+        optimizer.step()
+    assert weight.tolist() == [-0.5] * 3
+
+
+def test_an_optimizer_with_hooks_is_still_held_back():
+    weight, errors = torch.zeros(3, requires_grad=True), [KeyError()]
+    optimizer = torch.optim.SGD([weight], 0.5)
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    optimizer.register_step_pre_hook(fail_once)
+    with pg.guard():
+        weight.sqrt().sum().backward()
+        with pytest.raises(KeyError):
+            optimizer.step()
+        with pytest.raises(pg.GuardError, match="grad"):
+            optimizer.step()
+    assert weight.tolist() == [0] * 3
+    optimizer.step()
+    assert weight.isinf().all()
