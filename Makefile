@@ -15,7 +15,8 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.txt build
-	$(BIN)/pytest -q
+	$(BIN)/python -c "from tests import emulator; emulator.library()"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev.txt
 	$(BIN)/ruff check .

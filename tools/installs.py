@@ -68,7 +68,9 @@ def run_suite_without_cuda(package: Path) -> None:
     shutil.rmtree(clone / package.name)
     shutil.copytree(package, clone / package.name)
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "tests.without_cuda"]
-    print(run(*pytest, cwd=clone, PYTHONPATH=str(clone), PYGUARD_EXAMPLES="20").splitlines()[-1])
+    pytest += ["--numprocesses=2", "--dist=loadfile"]
+    variables = {"PYTHONPATH": str(clone), "PYGUARD_EXAMPLES": "20", "OMP_WAIT_POLICY": "passive"}
+    print(run(*pytest, cwd=clone, **variables).splitlines()[-1])
 
 
 @functools.cache

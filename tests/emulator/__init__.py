@@ -4,6 +4,7 @@ It shows logic, barriers, fences, alignment and the report protocol. It shows no
 substitute for `make gpu`.
 """
 
+import fcntl
 import functools
 import importlib.util
 import os
@@ -52,7 +53,12 @@ def load(library):
 @functools.cache
 def library():
     """PYGUARD_EMULATOR names a library that is already built, such as a sanitised one."""
-    return os.environ.get("PYGUARD_EMULATOR") or build(BUILD / "emulator")
+    if built := os.environ.get("PYGUARD_EMULATOR"):
+        return built
+    BUILD.mkdir(exist_ok=True)
+    with open(BUILD / "emulator.lock", "w") as lock:  # several processes may want it at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return build(BUILD / "emulator")
 
 
 @functools.cache

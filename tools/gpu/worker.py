@@ -3,7 +3,6 @@
 Each job imports what it needs, because the build must start before the package can be imported.
 """
 
-import fcntl
 import runpy
 import subprocess
 import sys
@@ -46,16 +45,12 @@ def _require_kernels(device: str) -> None:
 def _build_emulator() -> None:
     from tests import emulator
 
-    emulator.BUILD.mkdir(exist_ok=True)
-    with open(emulator.BUILD / "emulator.lock", "w") as lock:  # workers start together
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        emulator.library()
+    emulator.library()
 
 
 def _emulated() -> Any:
     from tests import emulator
 
-    _build_emulator()
     native, controls = emulator.modules()
     controls.reset(0)
     return native
