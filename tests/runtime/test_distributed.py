@@ -32,6 +32,9 @@ def torchrun(folder, source):
 
 def test_one_bad_label_ends_the_job_with_our_message(tmp_path):
     source = """
+    import atexit, time
+    # A gloo thread that drops its last work while Python finalizes aborts the process.
+    atexit.register(time.sleep, 1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))
     for step in range(10**6):
         labels = torch.tensor([0, 3 if (rank, step) == (1, 2) else 1])
