@@ -91,6 +91,11 @@ def strided(draw, values, poison):
     return t
 
 
+# Seconds to wait before a rank exits. A gloo thread that drops its last work while Python
+# finalizes aborts the process.
+GLOO_LINGERS = 1
+
+
 def run_script(folder, source, *launcher, env=(), timeout=180):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))

@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import os
+import time
 import traceback
 
 import pytest
@@ -27,7 +28,7 @@ from torch.distributed.tensor.parallel import (
 import pyguard_kernels as pg
 from pyguard_kernels.runtime import backend
 from tests import emulator
-from tests.helpers import report_of
+from tests.helpers import GLOO_LINGERS, report_of
 from tests.ops.test_subclasses import Mask
 from tests.segmentation.test_routes import LOSSES as SEGMENTATION
 from tests.segmentation.test_routes import batch as segmentation_batch
@@ -301,6 +302,7 @@ def run_every_case(rank, folder):
             errors[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(errors))
     dist.destroy_process_group()
+    time.sleep(GLOO_LINGERS)
 
 
 @pytest.fixture(scope="module")

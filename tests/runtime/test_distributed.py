@@ -1,10 +1,11 @@
 """Real two-process jobs, with gloo on loopback."""
 
 import socket
+from textwrap import dedent
 
 import pytest
 
-from tests.helpers import ROOT, run_script
+from tests.helpers import GLOO_LINGERS, ROOT, run_script
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,7 @@ def torchrun(folder, source):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
+    source = f"import atexit, time; atexit.register(time.sleep, {GLOO_LINGERS})\n{dedent(source)}"
     return run_script(
         folder, source, *launcher, env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     )
@@ -32,9 +34,6 @@ def torchrun(folder, source):
 
 def test_one_bad_label_ends_the_job_with_our_message(tmp_path):
     source = """
-    import atexit, time
-    # A gloo thread that drops its last work while Python finalizes aborts the process.
-    atexit.register(time.sleep, 1)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))
     for step in range(10**6):
         labels = torch.tensor([0, 3 if (rank, step) == (1, 2) else 1])

@@ -4,6 +4,7 @@ import datetime
 import functools
 import importlib.util
 import os
+import time
 import warnings
 
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import pyguard_kernels as pg
-from tests.helpers import ROOT
+from tests.helpers import GLOO_LINGERS, ROOT
 from tests.segmentation.inputs import VOID, one_hot, resize
 from tests.test_package import examples_of
 
@@ -139,6 +140,7 @@ def compare_with_nnunet(rank, folder, use_the_library):
         torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-6)
         labels[1] = IGNORED
     dist.destroy_process_group()
+    time.sleep(GLOO_LINGERS)
 
 
 @pytest.mark.slow
