@@ -19,6 +19,8 @@ from pyguard_kernels.runtime.ranks import rank_and_world_size
 Site: TypeAlias = list[tuple[CodeType, int] | Frame]
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")  # after a graph break
+# Inductor's cache can be anywhere, and names its files by their hash.
+_GENERATED = re.compile(r"torchinductor|/(..)/c\1[a-z2-7]{49}\.py$")
 
 _INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")
 _HIDDEN, _LIBRARY, _USER = range(3)
@@ -30,7 +32,7 @@ _OWN_FOLDERS = (
 
 class _Owners(dict[str, int]):
     def __missing__(self, path: str) -> int:
-        if path.startswith(("<eval_with_key", "<frozen")) or "torchinductor" in path:
+        if path.startswith(("<eval_with_key", "<frozen")) or _GENERATED.search(path):
             return _HIDDEN  # not remembered: generated names never stop coming
         if path.startswith(_OWN_FOLDERS):
             owner = _HIDDEN
