@@ -20,7 +20,7 @@ def python(*arguments: str | Path) -> str:
 
 
 def main() -> None:
-    python("-m", "compileall", "-q", Path(__file__).parents[1] / "pyguard_kernels")  # as pip does
+    python("-m", "compileall", "-q", Path(__file__).parents[1] / "src")  # as pip does
     added = statistics.median(float(python("-c", IMPORT)) for _ in range(ROUNDS))
     print(f"import pyguard_kernels adds {added * 1e3:.1f} ms to import torch (target: under 30)")
     with tempfile.TemporaryDirectory() as name:

@@ -65,12 +65,12 @@ def install_and_demo(
 def run_suite_without_cuda(package: Path) -> None:
     """With this environment's test tools and libraries, and `package` in place of the source."""
     clone = new_clone()
-    shutil.rmtree(clone / package.name)
-    shutil.copytree(package, clone / package.name)
+    shutil.rmtree(clone / "src" / package.name)
+    shutil.copytree(package, clone / "src" / package.name)
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "tests.without_cuda"]
     pytest += ["--numprocesses=2", "--dist=loadfile"]
-    variables = {"PYTHONPATH": str(clone), "PYGUARD_EXAMPLES": "20", "OMP_WAIT_POLICY": "passive"}
-    print(run(*pytest, cwd=clone, **variables).splitlines()[-1])
+    variables = {"PYGUARD_EXAMPLES": "20", "OMP_WAIT_POLICY": "passive"}
+    print(run(*pytest, cwd=clone, PYTHONPATH=str(clone / "src"), **variables).splitlines()[-1])
 
 
 @functools.cache
@@ -96,7 +96,6 @@ def without_a_toolkit() -> dict[str, str]:
 def on_torch(requirement: str) -> None:
     scripts = new_venv(requirement, f"{built('wheel')}[formats]", "playwright", *TEST_TOOLS)
     clone = new_clone()
-    shutil.rmtree(clone / "pyguard_kernels")
     print(run(scripts / "python", "-c", "import torch; print(torch.__version__)"), end="")
     print(
         run(
@@ -163,7 +162,7 @@ def neon() -> None:
     )
     python = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", prefix / "bin/python3.11"]
     variables = {
-        "PYTHONPATH": str(prefix / "packages"),
+        "PYTHONPATH": f"{prefix / 'packages'}:{clone / 'src'}",
         "CXX": "aarch64-linux-gnu-g++",
         "PYGUARD_CUDA": "0",
         "PYGUARD_EXAMPLES": "20",

@@ -28,7 +28,7 @@ def main() -> None:
     folder = Path("build/sanitized").resolve()
     package = folder / "path" / "pyguard_kernels"
     shutil.rmtree(package, ignore_errors=True)
-    shutil.copytree("pyguard_kernels", package, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree("src/pyguard_kernels", package, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(build_extension(folder / "native", None, FLAGS), package)
     environment = {
         **os.environ,

@@ -30,7 +30,8 @@ def stages_for(device: str, masks: Path | None) -> list[Stage]:
         name: str, job: list[str], rehearsal: str, seconds: float = 120, **more: str
     ) -> Stage:
         command = [sys.executable, "-u", "-m", "tools.gpu.worker", device, *job]
-        path = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+        folders = [os.getcwd(), os.path.abspath("src"), os.environ.get("PYTHONPATH")]
+        path = os.pathsep.join(filter(None, folders))
         return Stage(
             name,
             command,
