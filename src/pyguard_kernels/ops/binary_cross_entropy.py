@@ -32,7 +32,21 @@ def safe_binary_cross_entropy(
     *,
     allow_nonfinite: bool = False,
 ) -> Tensor:
-    """`F.binary_cross_entropy`, checked and fused. The target may be bool or an integer."""
+    """Computes `F.binary_cross_entropy` in one fused pass that also checks the inputs.
+
+    The arguments and the result are torch's, and the target may also be bool or an integer. An
+    input or a target outside [0, 1] raises `GuardError`. So does a loss that is NaN or Inf, unless
+    you pass `allow_nonfinite=True`.
+
+    >>> target = torch.tensor([False, True])
+    >>> pg.safe_binary_cross_entropy(torch.tensor([0.5, 0.5]), target)
+    tensor(0.6931)
+    >>> pg.safe_binary_cross_entropy(torch.tensor([0.5, 2.0]), target)
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: binary_cross_entropy: 1 of 2 input values is not in [0, 1]
+    ...
+      help: these look like logits, with no sigmoid: use binary_cross_entropy_with_logits.
+    """
     reduction = fusing.reduction_name(OPS[0], reduction, size_average, reduce)
     if tensor_types.can_unwrap(input, target, weight):
         return tensor_types.on_plain_data(
@@ -57,9 +71,18 @@ def safe_binary_cross_entropy_with_logits(
     *,
     allow_nonfinite: bool = False,
 ) -> Tensor:
-    """`F.binary_cross_entropy_with_logits`, fused, with the target checked to lie in [0, 1].
+    """Computes `F.binary_cross_entropy_with_logits` in one fused pass that also checks the target.
 
-    A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`.
+    The arguments and the result are torch's, and the target may also be bool or an integer. A
+    target outside [0, 1], for which torch returns a meaningless loss, raises `GuardError`. A loss
+    that is NaN or Inf raises too and names the logit behind it, unless `allow_nonfinite=True`.
+
+    >>> logits, mask = torch.zeros(2), torch.tensor([0, 255], dtype=torch.uint8)
+    >>> pg.safe_binary_cross_entropy_with_logits(logits, mask > 0)
+    tensor(0.6931)
+    >>> pg.safe_binary_cross_entropy_with_logits(logits, mask)
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: binary_cross_entropy_with_logits: 1 of 2 target values is not in ...
     """
     reduction = fusing.reduction_name(OPS[1], reduction, size_average, reduce)
     if tensor_types.can_unwrap(input, target, weight, pos_weight):

@@ -35,10 +35,29 @@ def safe_cross_entropy(
     upsample: bool = False,
     align_corners: bool = False,
 ) -> Tensor:
-    """`F.cross_entropy`, checked and fused. Class labels may have any integer dtype.
+    """Computes `F.cross_entropy` in one fused pass that also checks the labels.
 
-    A NaN or Inf loss raises and names the logit behind it, unless `allow_nonfinite`. With
-    `upsample` it is the loss of the logits resized linearly to the target's size, never built.
+    The arguments and the result are torch's, and the labels may have any integer dtype. A label
+    that is neither a class nor `ignore_index` raises `GuardError`. A loss that is NaN or Inf raises
+    too and names the logit behind it, unless you pass `allow_nonfinite=True`.
+
+    >>> logits = torch.zeros(2, 3)
+    >>> pg.safe_cross_entropy(logits, torch.tensor([0, 2]))
+    tensor(1.0986)
+    >>> pg.safe_cross_entropy(logits, torch.tensor([0, 3]))
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: cross_entropy: 1 of 2 target values is not a class in 0..2
+    ...
+      found:   target[1] = 3
+    ...
+
+    With `upsample=True` the logits may be smaller than the mask. The result is then the loss after
+    a linear, bilinear or trilinear `F.interpolate` with your `align_corners`. For a mask of class
+    ids, the resized logits are never built.
+
+    >>> logits, masks = torch.zeros(1, 3, 8, 8), torch.ones(1, 32, 32, dtype=torch.uint8)
+    >>> pg.safe_cross_entropy(logits, masks, upsample=True)
+    tensor(1.0986)
     """
     op = "cross_entropy"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
@@ -125,7 +144,19 @@ def safe_nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`F.nll_loss` with its labels checked. They may have any integer dtype."""
+    """Checks the labels, and then computes `F.nll_loss`.
+
+    The arguments and the result are torch's, and the labels may have any integer dtype. A label
+    that is neither a class nor `ignore_index` raises `GuardError`.
+
+    >>> log_probabilities = torch.tensor([[0.5, 0.5], [0.9, 0.1]]).log()
+    >>> pg.safe_nll_loss(log_probabilities, torch.tensor([0, 1]), reduction="none")
+    tensor([0.6931, 2.3026])
+    >>> pg.safe_nll_loss(log_probabilities, torch.tensor([-1, 1]))
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: nll_loss: 1 of 2 target values is not a class in 0..1
+    ...
+    """
     op = "nll_loss"
     reduction = fusing.reduction_name(op, reduction, size_average, reduce)
     if tensor_types.can_unwrap(input, target, weight):

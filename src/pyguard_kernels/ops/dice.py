@@ -16,13 +16,25 @@ _HEADS = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
 
 
 class OverlapSums(NamedTuple):
-    """Sums over each sample's counted positions, as (N, C), of a probability p and its target y."""
+    """The named tuple that `overlap_sums` returns.
 
-    intersection: Tensor  # of p * y
-    predicted: Tensor  # of p
-    predicted_squared: Tensor  # of p * p
-    target: Tensor  # of y
-    cross_entropy: Tensor  # the mean over the batch
+    Let p be the probability of a class at a position, and y its target there. The first four fields
+    are sums over the positions that are not ignored, shaped (N, C) for N samples and C classes:
+    `intersection` is the sum of p * y, `predicted` of p, `predicted_squared` of p * p and `target`
+    of y. `cross_entropy` is the batch's mean cross entropy.
+
+    >>> sums = pg.overlap_sums(torch.zeros(1, 2, 4), torch.tensor([[0, 1, 1, 1]]))
+    >>> sums.intersection, sums.predicted, sums.target
+    (tensor([[0.5000, 1.5000]]), tensor([[2., 2.]]), tensor([[1., 3.]]))
+    >>> sums.cross_entropy
+    tensor(0.6931)
+    """
+
+    intersection: Tensor
+    predicted: Tensor
+    predicted_squared: Tensor
+    target: Tensor
+    cross_entropy: Tensor
 
 
 def overlap_sums(
@@ -35,9 +47,17 @@ def overlap_sums(
     upsample: bool = False,
     align_corners: bool = False,
 ) -> OverlapSums:
-    """The differentiable parts of Dice, Jaccard and Tversky losses, checked and fused.
+    """Computes the sums from which Dice, Jaccard and Tversky losses are made, with their gradients.
 
-    They are float32, or float64 for float64 logits. `weight` is the cross entropy's.
+    Use it to write a loss of your own. The arguments and the checks are those of `safe_dice_loss`.
+    The result is an `OverlapSums` in float32, or in float64 for float64 logits. This is a Jaccard
+    loss:
+
+    >>> logits, masks = torch.zeros(1, 2, 4, requires_grad=True), torch.tensor([[0, 0, 1, 1]])
+    >>> sums = pg.overlap_sums(logits, masks)
+    >>> union = sums.predicted + sums.target - sums.intersection
+    >>> 1 - (sums.intersection / union).mean()
+    tensor(0.6667, grad_fn=<RsubBackward1>)
     """
     loss, sums = _score(
         input, target, weight, "overlap_sums", activation, ignore_index, upsample, align_corners
@@ -61,10 +81,39 @@ def safe_dice_loss(
     upsample: bool = False,
     align_corners: bool = False,
 ) -> Tensor:
-    """The mean over samples and classes of `1 - (2I + smooth) / (P + Y + smooth)`.
+    """Computes the Dice loss of logits against a mask, in one fused pass that also checks both.
 
-    `cross_entropy` times the mean cross entropy is added, and `weight` is that one's. With `batch`
-    the sums run over the batch, and with `squared` P and Y are sums of squares.
+    `input` holds logits shaped (N, C, ...). `target` holds class ids shaped (N, ...) or
+    (N, 1, ...), as integers or whole floats. An id that is neither a class nor `ignore_index`
+    raises `GuardError`, and so does a NaN logit at a position that is not ignored.
+
+    With p the probability of a class and y its target, let I, P and Y be the sums of p * y, p and y
+    over one sample. The loss is the mean over samples and classes of
+    `1 - (2 * I + smooth) / (P + Y + smooth)`.
+
+    Args:
+        activation: "softmax" or "sigmoid". With a sigmoid, `target` may also have a channel for
+            each class and values in [0, 1].
+        cross_entropy: Adds this many times the mean cross entropy, the binary one with a sigmoid.
+        weight: A weight for each class in that cross entropy. The Dice term is not weighted.
+        ignore_index: Positions with this id are left out of every sum.
+        include_background: If false, class 0 is left out of the Dice term.
+        batch: If true, the sums run over the whole batch and not over each sample.
+        squared: If true, P and Y are sums of squares.
+        smooth: Keeps the quotient defined for a class that is absent.
+        upsample: If true, the logits are resized to the mask's size, as by a linear, bilinear or
+            trilinear `F.interpolate`, without being built at that size.
+        align_corners: The option of that resize.
+
+    >>> logits, masks = torch.zeros(1, 2, 2, 2), torch.tensor([[[0, 0], [1, 1]]])
+    >>> pg.safe_dice_loss(logits, masks)
+    tensor(0.5000)
+    >>> pg.safe_dice_loss(logits, masks, cross_entropy=1.0)
+    tensor(1.1931)
+    >>> pg.safe_dice_loss(logits, masks * 255)
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: dice_loss: 2 of 4 target values are not a class in 0..1
+    ...
     """
     op = "dice_loss"
     cross_entropy = arguments.real(cross_entropy, op, "cross_entropy")

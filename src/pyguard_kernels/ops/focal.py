@@ -27,10 +27,21 @@ def safe_sigmoid_focal_loss(
     *,
     ignore_index: int | None = None,
 ) -> Tensor:
-    """Torchvision's `sigmoid_focal_loss`, checked and fused. `alpha=-1` turns balancing off.
+    """Computes torchvision's `sigmoid_focal_loss` in one fused pass that also checks the inputs.
 
-    `targets` has the shape of `inputs` and values in [0, 1], or holds class ids, which are read as
-    one against the rest. A value equal to `ignore_index` is left out, of a mean's count too.
+    `inputs` holds logits. `targets` has their shape and values in [0, 1], or it holds class ids for
+    logits shaped (N, C, ...), and each class is then scored against the rest. Any other target
+    raises `GuardError`, and so does a loss that is NaN or Inf.
+
+    `alpha` is the weight of the positives, and -1 turns that weighting off. A larger `gamma` gives
+    easy examples less weight. A target equal to `ignore_index` has a loss of 0, and a mean does not
+    count it.
+
+    >>> logits = torch.zeros(1, 3)
+    >>> pg.safe_sigmoid_focal_loss(logits, torch.tensor([[0.0, 1.0, 0.0]]))
+    tensor([[0.1300, 0.0433, 0.1300]])
+    >>> pg.safe_sigmoid_focal_loss(logits, torch.tensor([1]))
+    tensor([[0.1300, 0.0433, 0.1300]])
     """
     if tensor_types.can_unwrap(inputs, targets):
         same = partial(safe_sigmoid_focal_loss, ignore_index=ignore_index)

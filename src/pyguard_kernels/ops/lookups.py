@@ -24,7 +24,19 @@ def safe_embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """`F.embedding` with its ids checked. They may have any integer dtype."""
+    """Checks the ids, and then computes `F.embedding`.
+
+    The arguments and the result are torch's, and the ids may have any integer dtype. An id that is
+    not a row of `weight` raises `GuardError`.
+
+    >>> table = torch.tensor([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+    >>> pg.safe_embedding(torch.tensor([2]), table)
+    tensor([[4., 5.]])
+    >>> pg.safe_embedding(torch.tensor([0, 3]), table)
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: embedding: 1 of 2 input values is not a row in 0..2
+    ...
+    """
     kinds.require_tensor(input, "embedding", "input")
     if not isinstance(weight, Tensor):
         raise TypeError(f"embedding: weight must be a tensor, not {type(weight).__name__}")
@@ -56,9 +68,17 @@ def safe_one_hot(
     dim: int = -1,
     dtype: torch.dtype = torch.int64,
 ) -> Tensor:
-    """`F.one_hot` with its labels checked. They may have any integer dtype.
+    """Checks the labels, and then computes `F.one_hot`.
 
-    The classes become dimension `dim` of a contiguous result, and `ignore_index` gives all zeros.
+    The labels may have any integer dtype. One that equals `ignore_index` gives all zeros, and any
+    other that is not a class raises `GuardError`. The result is contiguous, has the given `dtype`,
+    and has the classes in dimension `dim`. So `dim=1` turns masks into (N, C, H, W).
+
+    >>> pg.safe_one_hot(torch.tensor([2, 255]), 3, ignore_index=255)
+    tensor([[0, 0, 1],
+            [0, 0, 0]])
+    >>> pg.safe_one_hot(torch.zeros(2, 8, 8, dtype=torch.uint8), 3, dim=1).shape
+    torch.Size([2, 3, 8, 8])
     """
     op = "one_hot"
     kinds.require_tensor(tensor, op, "input")

@@ -31,10 +31,24 @@ def confusion_matrix(
     align_corners: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Counts as int64 (C, C), with a row for each true class and a column for each predicted one.
+    """Counts how often each true class was predicted as each class, and checks the labels.
 
-    `input` is (N, C, ...) logits, or predicted ids shaped as `target` may be. The counts are added
-    to `out`, if given. A batch that fails adds nothing.
+    The result is int64 (C, C), with a row for each true class and a column for each predicted one.
+    `target` holds class ids shaped (N, ...) or (N, 1, ...). Positions where it is `ignore_index`
+    are left out, and any other id that is not a class raises `GuardError`.
+
+    `input` holds logits shaped (N, C, ...), which `upsample` and `align_corners` resize as in
+    `safe_cross_entropy`. It may hold predicted ids instead, and `num_classes` or `out` then gives
+    C. With `out`, the counts are added to that matrix, and a batch that fails adds nothing.
+
+    >>> logits = torch.tensor([[2.0, 0.0], [2.0, 0.0], [0.0, 2.0]])
+    >>> matrix = pg.confusion_matrix(logits, torch.tensor([0, 1, 1]))
+    >>> matrix
+    tensor([[1, 0],
+            [1, 1]])
+    >>> pg.confusion_matrix(torch.tensor([1, 1]), torch.tensor([1, 1]), out=matrix)
+    tensor([[1, 0],
+            [1, 3]])
     """
     fusing.require_tensors(_OP, input=input, target=target, out=out)
     rest = num_classes, ignore_index, upsample, align_corners
@@ -86,7 +100,16 @@ def _count(
 
 
 def iou(matrix: Tensor) -> Tensor:
-    """Each class's intersection over union. NaN for one that was neither true nor predicted."""
+    """Returns each class's intersection over union, from the result of `confusion_matrix`.
+
+    A class that was neither true nor predicted gets NaN, so take the mean with `nanmean`.
+
+    >>> scores = pg.iou(torch.tensor([[1, 0, 0], [1, 3, 0], [0, 0, 0]]))
+    >>> scores
+    tensor([0.5000, 0.7500,    nan])
+    >>> scores.nanmean()
+    tensor(0.6250)
+    """
     kinds.require_tensor(matrix, "iou", "matrix")
     if matrix.dim() != 2 or matrix.size()[0] != matrix.size()[1]:
         raise ValueError(f"iou: matrix must be (C, C), and has shape {tuple(matrix.shape)}")
