@@ -1,6 +1,6 @@
 """Every private name of torch that the package uses. No other module may spell one.
 
-Each name here has a test of the same name in tests/runtime/test_torch_private.py. Plain aliases
+Each name here has a test of the same name in tests/torch_private/. Plain aliases
 cost nothing and Dynamo knows them by identity. Importing this module must not import the compiler,
 so whatever lives in `torch._dynamo` or `torch._inductor` is imported inside a function.
 """
