@@ -1,4 +1,18 @@
-"""Fused checks and losses that turn PyTorch's device-side asserts into clear, catchable errors."""
+"""Fused checks and losses that turn PyTorch's device-side asserts into clear, catchable errors.
+
+To find out why a run crashes, put it inside `guard()`, and for a NaN inside `watch(model)`.
+`skip_bad_batches()` keeps a run alive, and `scan` checks a data set before training. The
+`check_*` functions test one tensor, and the `safe_*` functions and `nn` replace torch's losses.
+
+Every example in the package starts from these imports:
+
+>>> import torch
+>>> import pyguard_kernels as pg
+>>> pg.safe_cross_entropy(torch.zeros(2, 3), torch.tensor([0, 255]))
+Traceback (most recent call last):
+pyguard_kernels.GuardError: cross_entropy: 1 of 2 target values is not a class in 0..2
+...
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

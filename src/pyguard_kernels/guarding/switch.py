@@ -32,10 +32,28 @@ _enabled = open_until_exit()
 def guard(
     deferred: bool = False, fuse: bool = False, keep_compiled: bool = False
 ) -> Iterator[None]:
-    """Checks the arguments of every op that can assert, on every thread.
+    """Opens a block in which torch's own ops check their arguments before they can assert.
 
-    `deferred` also opens a `deferred()` block. `fuse` sends `cross_entropy` to the fused kernel.
-    Compiled code is compiled once more with checks in it, unless `keep_compiled` is set.
+    A bad label, id or index then raises `GuardError` with the line, the module and the values, in
+    code that you have not changed. So does an optimizer step that would apply a NaN or Inf
+    gradient. The block applies to every thread.
+
+    Args:
+        deferred: If true, it also opens a `deferred()` block, so checks do not wait for the GPU.
+        fuse: If true, `F.cross_entropy` runs on the fused kernel, and differs by rounding.
+        keep_compiled: If true, compiled code is left as it is, and unchecked. Otherwise it is
+            compiled once more with the checks in it.
+
+    >>> embedding = torch.nn.Embedding(10, 4)
+    >>> try:
+    ...     with pg.guard():
+    ...         embedding(torch.tensor([3, 10]))
+    ... except pg.GuardError as error:
+    ...     print(error)
+    embedding: 1 of 2 input values is not a row in 0..9
+    ...
+      found:   input[1] = 10
+    ...
     """
     for name, flag in {"deferred": deferred, "fuse": fuse, "keep_compiled": keep_compiled}.items():
         if not isinstance(flag, bool):
@@ -60,13 +78,33 @@ def guard_as_it_is() -> AbstractContextManager[None]:
 
 
 def enable(deferred: bool = False, fuse: bool = False, keep_compiled: bool = False) -> None:
-    """Opens a `guard()` until `disable()`. Calling it again replaces the options."""
+    """Turns the guard on until `disable()`, which suits a notebook or the top of a script.
+
+    The options are those of `guard()`. Calling it again replaces them.
+
+    >>> pg.enable()
+    >>> try:
+    ...     torch.zeros(3)[torch.tensor([0, 5])]
+    ... except pg.GuardError as error:
+    ...     print(error.report.op, error.report.values)
+    index [5]
+    >>> pg.disable()
+    """
     disable()
     _enabled.enter_context(guard(deferred, fuse, keep_compiled))
 
 
 def disable() -> None:
-    """Ends `enable()`, and raises any failure that it deferred."""
+    """Turns off the guard that `enable()` turned on, and raises any failure that it had deferred.
+
+    It does nothing if `enable()` was not called, and it does not end a `with guard()` block.
+
+    >>> pg.enable()
+    >>> pg.disable()
+    >>> torch.zeros(3)[torch.tensor([0, 5])]  # torch's own error again
+    Traceback (most recent call last):
+    IndexError: index 5 is out of bounds for dimension 0 with size 3
+    """
     _enabled.close()
 
 

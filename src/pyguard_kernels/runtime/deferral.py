@@ -15,9 +15,19 @@ from pyguard_kernels.runtime.ranks import agreement_group
 
 
 def flush() -> None:
-    """Waits for this thread's checks, and raises `GuardError` if one failed.
+    """Waits for this thread's deferred checks, and raises `GuardError` if one of them failed.
 
-    Inside `deferred(all_ranks=True)` every rank must call it.
+    Inside `deferred()`, call it after a loop that has no `backward()`, such as validation.
+    Otherwise the next training batch gets that loop's error. With `all_ranks=True`, every rank
+    must call it.
+
+    >>> with pg.deferred(all_ranks=True):
+    ...     loss = pg.safe_cross_entropy(torch.zeros(2, 3), torch.tensor([0, 7]))
+    ...     try:
+    ...         pg.flush()
+    ...     except pg.GuardError as error:
+    ...         print(loss, error.report.values)
+    tensor(nan) [7]
     """
     try:
         sync_points.flush(ledger.current())
@@ -27,11 +37,27 @@ def flush() -> None:
 
 @contextmanager
 def deferred(all_ranks: bool = False) -> Iterator[None]:
-    """Lets CUDA checks return at once, on every thread.
+    """Opens a block in which checks of CUDA tensors do not wait for the GPU.
 
     A failure is raised by the next `backward()`, optimizer step or `flush()` of the thread that
-    caused it, or by the end of the block. The batch leaves no trace in gradients or buffers. With
-    `all_ranks` it is held until one of the last three, where every rank raises it.
+    caused it, or by the end of the block. A check of a CPU tensor still raises at its call. Either
+    way the batch leaves no trace in weights, gradients or buffers, so you can catch the error and
+    go on. The block applies to every thread.
+
+    With `all_ranks=True`, a failure on any device is held until the next optimizer step, `flush()`
+    or the end of the block, and every rank raises it there. Every rank must open the block.
+
+    >>> model = torch.nn.Linear(4, 3)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> with pg.deferred():
+    ...     for labels in torch.tensor([[0, 1], [2, 7], [1, 1]]):
+    ...         optimizer.zero_grad()
+    ...         try:
+    ...             pg.safe_cross_entropy(model(torch.ones(2, 4)), labels).backward()
+    ...             optimizer.step()
+    ...         except pg.GuardError as error:
+    ...             print("skipped a batch with the label", error.report.values[0])
+    skipped a batch with the label 7
     """
     if not isinstance(all_ranks, bool):
         raise TypeError(f"deferred: all_ranks must be True or False, not {all_ranks!r}")

@@ -34,15 +34,36 @@ def scan(
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
 ) -> ScanResult:
-    """Checks every label of a data set, as the loss will see it, and says what is wrong and where.
+    """Reads every label of a data set before training, and says which samples are bad and why.
 
-    `source` is a path, a list of paths, a Dataset, a DataLoader, any iterable of samples, or a
-    dict of splits. `target` picks the labels from a sample by key, index or callable. `limit` stops
-    after so many files or samples. `glob`, `workers` and `max_pixels` are for paths, and so is
-    `images`, the folder or folders whose images the masks must match. Without `num_classes` the
-    result describes the labels and suggests settings.
+    It returns a `ScanResult`, which prints as a report and is true if nothing is wrong. The random
+    state is restored afterwards. On Ctrl-C, what was found so far is printed.
 
-    The random state is restored. On Ctrl-C, what was found so far is printed.
+    Args:
+        source: A file or folder of masks, a list of them, a `Dataset`, a `DataLoader`, any iterable
+            of samples, or a dict of splits.
+        num_classes: Labels must be whole numbers below this. Without it, the result describes the
+            labels and suggests settings.
+        ignore_index: One or several values that the loss ignores.
+        reduce_zero_label: If true, 0 is read as 255, 255 stays, and the rest go down by 1.
+        mapping: Values to replace before they are checked, after that reduction.
+        target: The key, index or function that picks the labels from a sample.
+        limit: Stops after this many files or samples.
+        glob: For paths, reads only the files whose names match this pattern.
+        images: For paths, the folder or folders whose images the masks must match.
+        workers: For paths, how many threads read files.
+        max_pixels: For paths, a larger file is listed as unreadable and not decoded.
+
+    >>> masks = torch.arange(3).repeat(10, 4, 2)
+    >>> masks[7, 1, 2] = 255
+    >>> dataset = torch.utils.data.TensorDataset(torch.zeros(10, 1, 4, 6), masks)
+    >>> pg.scan(dataset, 3)
+    scan: 1 of 10 samples has bad labels
+    ...
+      sample 7: 255 (1x), first at [1, 2]
+    ...
+    >>> pg.scan(dataset, 3, ignore_index=255).ok
+    True
     """
     settings = validated(num_classes, ignore_index, reduce_zero_label, mapping, target)
     limit = None if limit is None else positive(limit, "limit")

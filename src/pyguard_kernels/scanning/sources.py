@@ -7,6 +7,15 @@ Source: TypeAlias = str | int | tuple[int, ...]
 
 
 class Unreadable(NamedTuple):
+    """A file or a sample that could not be read, as listed in `ScanResult.unreadable`.
+
+    `source` is its path or its index, and `cause` is the error as text.
+
+    >>> samples = [{"labels": [0, 1]}, {"label_map": [1, 0]}]
+    >>> pg.scan(samples, 2, target=lambda sample: sample["labels"]).unreadable
+    [Unreadable(source=1, cause="KeyError: 'labels'")]
+    """
+
     source: Source
     cause: str
 

@@ -19,21 +19,43 @@ from pyguard_kernels.scanning.walk import Skipped
 
 @dataclass(frozen=True)
 class BadSample:
-    source: Source  # the path, or the index in the data set
-    values: dict[Number, int]  # how often each bad value occurs; the lowest 256 of them
+    """A file or a sample with bad labels, as listed in `ScanResult.bad`.
+
+    Attributes:
+        source: Its path, or its index in the data set.
+        values: How often each bad value occurs in it, for the lowest 256 of them.
+        part: Which array or frame it is, in a file that has several.
+
+    >>> (sample,) = pg.scan([{"labels": [0, 1]}, {"labels": [255, 255]}], 2).bad
+    >>> sample.source, sample.values
+    (1, {255: 2})
+    """
+
+    source: Source
+    values: dict[Number, int]
     facts: Facts = field(repr=False)
     picture: Preview | None = field(repr=False)  # for the worst few
     _rule: Rule = field(repr=False)
     _hints: Sequence[str] = field(repr=False)
-    part: str = ""  # which array or frame, in a file that has several
+    part: str = ""
 
     @property
     def name(self) -> str:
+        """What the report calls it. For a file, that is its path and any `part`.
+
+        >>> pg.scan([{"labels": [0, 1]}, {"labels": [1, 255]}], 2).bad[0].name
+        'sample 1'
+        """
         return name_of(self.source, self.part)
 
     @cached_property
     def report(self) -> Report:
-        """As a failed check would give it, but with hints drawn from the whole set."""
+        """The `Report` that a failed check would give, with hints drawn from the whole set.
+
+        >>> report = pg.scan([{"labels": [0, 1]}, {"labels": [1, 255]}], 2).bad[0].report
+        >>> report.positions, report.values
+        ([(1,)], [255])
+        """
         place = [("source", self.name)]
         return explain(self._rule, self.facts, Where(), place, self._hints)
 
@@ -42,30 +64,44 @@ class BadSample:
 class Summary:
     settings: Settings
     unit: str  # "file" or "sample"
-    scanned: int  # the unreadable ones too
-    total: int | None  # how many there are, if that is known
+    scanned: int
+    total: int | None
     interrupted: bool
-    bad: list[BadSample]  # in order of source
+    bad: list[BadSample]
     unreadable: list[Unreadable]
     skipped: Skipped
     findings: list[Finding]
-    histogram: dict[Number, int]  # after the mapping
-    unlisted: int  # labels that `histogram` leaves out, where the values are very many
+    histogram: dict[Number, int]
+    unlisted: int
     groups: list[Group]
 
     @property
     def ok(self) -> bool:
+        """Whether the scan ran to its end with no bad label, unreadable source or other error.
+
+        >>> samples = [{"labels": [0, 1]}, {"labels": [1, 2]}]
+        >>> pg.scan(samples, 3).ok, pg.scan(samples, 2).ok
+        (True, False)
+        """
         has_error = any(finding.severity == "error" for finding in self.findings)
         return not (self.bad or self.unreadable or self.interrupted or has_error)
 
     @property
     def missing_classes(self) -> list[int]:
-        """The classes that never occur, ignored ones aside; the first 2**20 of them."""
+        """The classes that never occur and are not ignored, up to the first 2**20 of them.
+
+        >>> pg.scan([{"labels": [0, 1, 4]}], 5).missing_classes
+        [2, 3]
+        """
         return list(islice(chain.from_iterable(self.gaps), MOST_CLASSES))
 
     @property
     def gaps(self) -> list[range]:
-        """`missing_classes` as ranges, since a table of ids may have a billion rows."""
+        """The missing classes as ranges, which suits a table with very many rows.
+
+        >>> pg.scan([{"labels": [0, 1, 4]}], 1000).gaps
+        [range(2, 4), range(5, 1000)]
+        """
         size = self.settings.num_classes or 0
         size = min(size, MOST_CLASSES) if self.unlisted else size
         known = (*self.histogram, *self.settings.ignore_index)

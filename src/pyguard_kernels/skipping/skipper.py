@@ -22,17 +22,44 @@ _log = logging.getLogger("pyguard_kernels")
 
 @dataclass
 class Skipped:
-    """The steps that have been dropped. Every rank has the same."""
+    """What `skip_bad_batches()` has dropped so far. Every rank has the same.
+
+    Attributes:
+        count: How many optimizer steps were dropped.
+        reports: The first `Report` of each of the latest 100, oldest first.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> with pg.skip_bad_batches() as skipped:
+    ...     model(torch.tensor([1.0, torch.nan])).backward()
+    ...     optimizer.step()
+    >>> skipped.count, skipped.reports[0].name
+    (1, 'weight.grad')
+    """
 
     count: int = 0
-    reports: list[Report] = field(default_factory=list)  # the first of each of the latest steps
+    reports: list[Report] = field(default_factory=list)
 
 
 def skip_bad_batches(limit: int = 10) -> AbstractContextManager[Skipped]:
-    """Logs and drops each optimizer step that met a failure or a gradient that is not finite.
+    """Opens a block that drops each training step with a bad label or a NaN, and trains on.
 
-    Put it around a whole run, on every rank. It turns the guard on. It raises `GuardError` once
-    `limit` steps in a row have been dropped, and for a failure outside training.
+    Put it around the whole run, on every rank. It turns the guard on. A dropped step is logged, and
+    leaves no trace in the weights, the buffers or the optimizer. The block gives an object whose
+    `count` is the number of dropped steps, and whose `reports` say what the latest ones met.
+
+    It raises `GuardError` once `limit` steps in a row have been dropped. A failure outside
+    training, such as in validation, raises too.
+
+    >>> model = torch.nn.Linear(4, 3)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> with pg.skip_bad_batches() as skipped:
+    ...     for labels in torch.tensor([[0, 1], [2, 7], [1, 1]]):
+    ...         optimizer.zero_grad()
+    ...         torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), labels).backward()
+    ...         optimizer.step()
+    >>> skipped.count, skipped.reports[0].values
+    (1, [7])
     """
     limit = arguments.integer(limit, "skip_bad_batches", "limit")
     if limit < 1:

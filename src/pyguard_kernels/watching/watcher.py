@@ -38,12 +38,21 @@ from pyguard_kernels.watching.visits import Visit, visit_of
 
 
 def watch(model: Module, *, keep_compiled: bool = False) -> AbstractContextManager[None]:
-    """Raises `GuardError` with the op and the line that made a NaN, once that NaN does harm.
+    """Opens a block that finds the op and the line that made a NaN, in `model` or in its loss.
 
-    It does when it reaches the loss, a gradient, a parameter or a buffer of `model`, or an output
-    that the program keeps. The block is also a `deferred()` block. What is compiled is watched as
-    one op. A compiled function that calls the model is compiled once more for that, unless
-    `keep_compiled`.
+    A NaN that the program discards is no failure. It raises `GuardError` when it reaches the loss,
+    a gradient that is used, a parameter, a buffer, or an output that the program keeps. The block
+    is also a `deferred()` block.
+
+    Compiled code stays compiled, and is watched as one op. A compiled function that calls the model
+    is compiled once more for that. With `keep_compiled=True` it is not, and goes unwatched.
+
+    >>> model = torch.nn.Tanh()
+    >>> inputs = torch.tensor([1.0, -1.0], requires_grad=True)
+    >>> with pg.watch(model):
+    ...     model(inputs).sqrt().sum().backward()
+    Traceback (most recent call last):
+    pyguard_kernels.GuardError: watch: the first NaN comes from sqrt: input[1] = -0.76...
     """
     if not isinstance(model, Module):
         raise TypeError(f"watch: model must be a torch.nn.Module, not {type(model).__name__}")
