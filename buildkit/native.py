@@ -26,6 +26,22 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 _WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", "-Wno-unknown-pragmas"]
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def is_clang() -> bool:
+    return b"clang" in subprocess.check_output([*compiler(), "--version"])
+
+
+def linker_flags() -> list[str]:
+    """Links to libgomp.so.1, which torch has loaded by then, so the kernels run on its threads."""
+    # Given -fopenmp, clang would link to its own runtime, which starts a second pool.
+    openmp = "-l:libgomp.so.1" if is_clang() else "-fopenmp"
+    given = shlex.split(os.environ.get("LDFLAGS", ""))
+    return given if sys.platform == "darwin" else [*given, openmp]
+
+
 def _escape(text: str | Path) -> str:
     return str(text).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
@@ -37,8 +53,8 @@ class Build:
         self.folder = folder.resolve()
         self._csrc = csrc
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._compiler = shlex.split(os.environ.get("CXX", "c++"))
-        self._flags = [*flags, *([] if sys.platform == "darwin" else ["-fopenmp"])]
+        self._compiler = compiler()
+        self._flags = [*flags, *([] if is_clang() else ["-fopenmp"])]
         self._objects: list[str] = []
         self._steps = [
             "rule compile\n  command = $line -MD -MF $out.d -c $in -o $out",
@@ -60,7 +76,6 @@ class Build:
             self._add(source, variant, [*line, f"-I{self._csrc}", "-x", "c++"])
 
     def add_cpu(self, baseline_only: bool = False) -> None:
-        is_clang = b"clang" in subprocess.check_output([*self._compiler, "--version"])
         wider = {} if baseline_only or platform.machine() != "x86_64" else _X86_ISAS
         self.add_cpp((self._csrc / "cpu").glob("*.cpp"), ["-DPG_X86_ISAS"] if wider else [])
         for isa, flags in {"baseline": [], **wider}.items():
@@ -68,7 +83,7 @@ class Build:
                 *flags,
                 f"-DPG_ISA={isa}",
                 "-ffp-contract=fast",
-                *([] if is_clang else _INTERLEAVE),
+                *([] if is_clang() else _INTERLEAVE),
             ]
             self.add_cpp((self._csrc / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
 
@@ -80,11 +95,7 @@ class Build:
             "-Xfatbin=-compress-all",
         ]
         line += [f"-Xcompiler={flag}" for flag in _HOST_FLAGS]
-        for architecture in toolkit.architectures():
-            number = architecture.removesuffix("+PTX").replace(".", "")
-            line.append(f"-gencode=arch=compute_{number},code=sm_{number}")
-            if architecture.endswith("+PTX"):
-                line.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+        line += toolkit.architecture_flags()
         for source in sorted(
             [*(self._csrc / "cuda").glob("*.cu"), *(self._csrc / "cuda").glob("*.cpp")]
         ):
@@ -125,6 +136,7 @@ class Build:
             flags = ["-undefined", "dynamic_lookup"]
         else:  # keeps the static CUDA runtime from binding to torch's
             flags = ["-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-pthread"]
+        flags += linker_flags()
         return self.link(
             module + sysconfig.get_config_var("EXT_SUFFIX"), ["-shared", *libraries, *flags]
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 NVIDIA_WHEELS = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"
 _DRIVER_FOR_WHEELS = 580
 _OLDEST_ARCHITECTURE = 70  # __grid_constant__ needs Volta
-_PORTABLE_ARCHITECTURES = "7.0 7.5 8.0 9.0 10.0 12.0"
+PTX_ONLY = " (PTX only)"
 _NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -56,7 +56,10 @@ class Toolkit:
         raise RuntimeError(f"{self.nvcc} has no libcudart_static.a; PYGUARD_CUDA=0 skips CUDA")
 
     def architectures(self) -> list[str]:
-        """Such as ["8.0", "9.0+PTX"]: TORCH_CUDA_ARCH_LIST, else this machine's, else many."""
+        """Such as ["8.0", "9.0+PTX"]: TORCH_CUDA_ARCH_LIST, else this machine's.
+
+        With no GPU in sight it is the oldest one's PTX, which a driver compiles for any card.
+        """
         known = {int(n) for n in re.findall(r"sm_(\d+)", _output(self.nvcc, "--list-gpu-code"))}
         usable = {f"{n // 10}.{n % 10}" for n in known if n >= _OLDEST_ARCHITECTURE}
         if requested := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
@@ -69,9 +72,20 @@ class Toolkit:
                     f"TORCH_CUDA_ARCH_LIST={requested!r} names none of {sorted(usable, key=float)}"
                 )
             return list(dict.fromkeys(chosen))
-        present = usable.intersection(_ask_driver("compute_cap"))
-        chosen = sorted(present or usable.intersection(_PORTABLE_ARCHITECTURES.split()), key=float)
-        return [*chosen[:-1], chosen[-1] + "+PTX"]
+        present = sorted(usable.intersection(_ask_driver("compute_cap")), key=float)
+        if not present:
+            return [min(usable, key=float) + PTX_ONLY]
+        return [*present[:-1], present[-1] + "+PTX"]
+
+    def architecture_flags(self) -> list[str]:
+        flags = []
+        for architecture in self.architectures():
+            number = re.sub(r"\D", "", architecture)
+            if not architecture.endswith(PTX_ONLY):
+                flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+            if "PTX" in architecture:
+                flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+        return flags
 
 
 def _installed_nvcc() -> Path | None:
@@ -108,3 +122,26 @@ def find_toolkit() -> Toolkit | None:
     if setting == "1":
         raise RuntimeError(f"PYGUARD_CUDA=1, but there is no nvcc: pip install '{NVIDIA_WHEELS}'")
     return None
+
+
+def describe_build(toolkit: Toolkit | None) -> str:
+    if toolkit:
+        architectures = " ".join(toolkit.architectures())
+        lines = [
+            "the CPU and CUDA kernels, which takes some minutes.",
+            f"nvcc {toolkit.version} compiles for compute capability {architectures}.",
+        ]
+        if architectures.endswith(PTX_ONLY):
+            lines += [
+                "It knows no GPU here, so the driver will compile the PTX for a card at first use.",
+                "To compile for yours now, set TORCH_CUDA_ARCH_LIST, such as to 8.0 for an A100.",
+            ]
+        lines.append("PYGUARD_CUDA=0 leaves CUDA out.")
+    elif os.environ.get("PYGUARD_CUDA") == "0":
+        lines = ["the CPU kernels alone, since PYGUARD_CUDA=0."]
+    else:
+        lines = [
+            "the CPU kernels alone, since it found no nvcc 12 or later.",
+            "PYGUARD_CUDA=1 downloads NVIDIA's compiler and adds the CUDA kernels.",
+        ]
+    return "pyguard_kernels is building " + "\n  ".join(lines)
