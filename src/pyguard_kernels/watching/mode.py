@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from pyguard_kernels.runtime import torch_private
@@ -59,6 +60,8 @@ class Mode(TorchFunctionMode):
         self, function: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling():  # a strict export, which enters no compiled function
+            return function(*args, **kwargs)
         written = getattr(function, "__name__", "op")
         op, kind = catalogue.functions[written]
         if kind is Kind.LOOKS:
