@@ -8,6 +8,7 @@ import torch
 
 import pyguard_kernels as pg
 from pyguard_kernels.guarding.overrides import keys_of
+from pyguard_kernels.runtime import torch_private
 from tests.guarding.trials import OVERLOADS, ROWS, Trial, is_degenerate, trials
 
 pytestmark = [
@@ -29,6 +30,24 @@ def test_every_op_in_the_table_is_sampled_or_tested_elsewhere():
         *("_cudnn_ctc_loss", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),  # CUDA only
     }
     assert all(keys_of(name) for name in OVERLOADS)
+
+
+def test_no_overload_of_a_guarded_op_has_a_kernel_that_the_table_misses():
+    """This fails when a release of torch adds one."""
+    packets = {name.partition(".")[0] for name, row in ROWS.items() if not row.is_backward}
+    names = {
+        f"{packet}.{variant}".removesuffix(".default")
+        for packet in packets
+        for variant in getattr(torch.ops.aten, packet).overloads()
+    }
+    kernels = {
+        name
+        for name in names - ROWS.keys()
+        if torch._C._dispatch_has_kernel(f"aten::{name}")
+        and any(torch_private.has_own_kernel(f"aten::{name}", key) for key in ("CPU", "CUDA"))
+    }
+    # These take a number, which torch checks on the host.
+    assert kernels == {"bernoulli_.float", "normal.Tensor_float", "normal.Tensor_float_out"}
 
 
 @pytest.mark.parametrize("name", OVERLOADS)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from pyguard_kernels.guarding.rules import (
     class_losses,
     embeddings,
@@ -34,10 +36,16 @@ class Guarded:
     covers_inner_ops: bool = True
     is_backward: bool = False
     checks_derivative: bool = False  # the backward pass asks more of the values than forward did
+    newer: str = ""  # more overloads, which older releases of torch lack
 
     @property
     def overloads(self) -> list[str]:
-        return self.ops.split()
+        return [*self.ops.split(), *filter(_is_in_torch, self.newer.split())]
+
+
+def _is_in_torch(name: str) -> bool:
+    packet, _, variant = name.partition(".")
+    return hasattr(getattr(torch.ops.aten, packet, None), variant or "default")
 
 
 # A backward kernel, which needs a stand-in wherever the forward one got one.
@@ -147,8 +155,9 @@ TABLE = (
             "lengths: at least 0, with the sum n; offsets: never fall, in `[0, n]`"),
     _backward("_segment_reduce_backward", segments.segment_reduce_backward,
               written_as="segment_reduce"),
-    _grouped("_grouped_mm", segments.grouped_mm(2), _GROUPS),
+    _grouped("_grouped_mm", segments.grouped_mm(2), _GROUPS, newer="_grouped_mm.out"),
     _grouped("_scaled_grouped_mm", segments.grouped_mm(4), _GROUPS),
-    _grouped("_scaled_grouped_mm_v2", segments.grouped_mm(8), _GROUPS),
+    _grouped("_scaled_grouped_mm_v2", segments.grouped_mm(8), _GROUPS,
+             newer="_scaled_grouped_mm_v2.out"),
 )
 # fmt: on
