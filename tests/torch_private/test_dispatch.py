@@ -26,7 +26,8 @@ def test_is_function_mode_active():
 
 @pytest.mark.filterwarnings("ignore")
 def test_is_jit_tracing():
-    assert answer_inside(torch.jit.trace, private.is_jit_tracing) and not private.is_jit_tracing()
+    trace = torch.jit._trace.trace  # torch 2.16 has the tracer, but not its public name
+    assert answer_inside(trace, private.is_jit_tracing) and not private.is_jit_tracing()
 
 
 def test_are_transforms_active():

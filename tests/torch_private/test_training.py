@@ -1,6 +1,7 @@
 """Torch's private names for modules, loaders, optimizers, scalers and distributions."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -45,10 +46,14 @@ def test_being_fetched():
     assert list(DataLoader("abc", None, **options)) == [(2, False), (0, False)]
 
 
+def exclaimed(collate, samples):
+    return collate(samples) + "!"
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_iterator_maker(workers):
     make = private.iterator_maker(
-        lambda collate: lambda samples: collate(samples) + "!",
+        lambda collate: partial(exclaimed, collate),  # a worker may get it by pickle
         lambda dataset: lambda batch, is_first: (dataset, batch, is_first),
     )
     loader = DataLoader("abc", 2, collate_fn="".join, num_workers=workers)

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -144,6 +145,8 @@ def fx_tracers():
 
 @program
 def torchscript():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     model, arguments = Tagger(), batch()
     saved = [torch.jit.trace(model, arguments), torch.jit.script(model)]
     ops = [[node.kind() for node in module.inlined_graph.nodes()] for module in saved]
