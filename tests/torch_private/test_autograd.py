@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from pyguard_kernels.runtime import torch_private as private
 from tests.torch_private.helpers import answer_inside
@@ -93,3 +94,30 @@ def test_has_gradient_hooks():
     assert not private.has_gradient_hooks(t)
     t.register_hook(torch.nan_to_num)
     assert private.has_gradient_hooks(t)
+
+
+@pytest.fixture
+def places():
+    seen = []
+
+    def twice(x):
+        for _ in range(2):
+            seen.append(private.place_in_checkpoint())
+            x = x.sin()
+        return x
+
+    checkpoint(twice, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    return seen
+
+
+def test_checkpointplace(places):
+    assert [(place.saved, place.is_recomputing) for place in places] == [
+        (saved, is_recomputing) for is_recomputing in (False, True) for saved in (0, 1)
+    ]
+
+
+def test_place_in_checkpoint(places):
+    assert len({place.checkpoint for place in places}) == 1
+    with torch.autograd.graph.save_on_cpu():
+        assert private.place_in_checkpoint() is None
+    assert private.place_in_checkpoint() is None

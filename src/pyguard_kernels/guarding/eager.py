@@ -24,7 +24,7 @@ def checked_call(
     row, call = overload.row, Call(overload.op, overload.waits)
     if in_derivative:
         call.in_derivative = True
-    if fuses and row.can_fuse and class_losses.can_fuse(*args):
+    if fuses and class_losses.can_fuse(*args):
         call.is_fused = True
     written = options if row.as_written is None else overload.as_written(args, options)
     try:

@@ -20,10 +20,12 @@ from pyguard_kernels.guarding.errors import raise_if_context_is_dead
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.guarding.running import Overload, overloads
 from pyguard_kernels.guarding.wrapped import handler_of
-from pyguard_kernels.runtime import backend, checked, kinds, torch_private
+from pyguard_kernels.runtime import backend, checked, checkpoints, kinds, torch_private
 
 _COMPOSITE = "CompositeImplicitAutograd"
+_FUSING = state.Options(fuse=True, keep_compiled=False)
 _own_code: set[int] = set()
+_fuses = checkpoints.Choice(False)
 
 
 @functools.cache
@@ -65,6 +67,9 @@ def _on_real_tensors(
 
     def override(keys: Any, *args: Any, **kwargs: Any) -> Any:
         options = state.options
+        fuses = row.can_fuse and _fuses.choose(state.wants_fusion(options))
+        if fuses and options is None:  # a checkpoint is repeating a pass that the guard saw
+            options = _FUSING
         if options is None or thread.is_checked or not can_check(args):
             return original(keys, *args, **kwargs)
         in_derivative = (
@@ -79,7 +84,7 @@ def _on_real_tensors(
         thread.is_checked = row.covers_inner_ops  # for the ops that this one calls in turn
         try:
             kernel = partial(original, keys)
-            return checked_call(overload, kernel, args, kwargs, options.fuse, in_derivative)
+            return checked_call(overload, kernel, args, kwargs, fuses, in_derivative)
         except GuardError as error:
             error.__traceback__ = None  # the rule's frames would only bury the user's line
             raise

@@ -20,3 +20,7 @@ has_stood_in = False
 def is_left_alone(options: Options) -> bool:
     """Some backends run a graph's ops through the dispatcher, and every backend runs a few."""
     return options.keep_compiled and torch_private.is_running_compiled_code()
+
+
+def wants_fusion(options: Options | None) -> bool:
+    return options is not None and options.fuse and not is_left_alone(options)

@@ -17,6 +17,7 @@ from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import describe_size, is_wrapper, size_of
 from pyguard_kernels.runtime.reading import examine
 from pyguard_kernels.runtime.site import locate
+from pyguard_kernels.runtime.torch_private import has_saved_tensor_hooks
 
 _IS_FINITE = Rule(FINITE, 0, 0, None, "", "loss")
 
@@ -89,7 +90,8 @@ def with_checked_labels(
         (target.long(), None) if is_clean else ignoring_bad_labels(target, classes, ignore_index)
     )
     loss = None
-    if is_clean and not is_wrapper(input):
+    # A checkpoint would count the tensors of a loss that is dropped, which a deferred pass lacks.
+    if is_clean and not is_wrapper(input) and (weight is None or not has_saved_tensor_hooks()):
         loss = already_checked(compute, labels)
         may_be_empty = reduction == "mean" and examine(loss, _IS_FINITE) is not None
     else:  # with no weight to mend and no other check, a warning is not worth a second launch
@@ -97,7 +99,7 @@ def with_checked_labels(
     if may_be_empty and reduction == "mean" and input.numel():
         given, labels = labels, already_checked(ignored_if_weightless, labels, weight, ignore_index)
         warn_if_empty(op, given, labels, ignore_index, is_bad)
-        loss = None
+        loss = loss if labels is given else None
     if loss is None:
         loss = already_checked(compute, labels)
     if inspect:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.evidence import Rule
-from pyguard_kernels.runtime import backend, shards
+from pyguard_kernels.runtime import backend, checkpoints, shards
 from pyguard_kernels.runtime.pending import settle
 
 
@@ -73,7 +73,8 @@ def ignoring_bad_terms(
     if not from_logits:
         is_valid = is_valid & (input >= 0) & (input <= 1)
     even_odds = 0.0 if from_logits else 0.5
-    return input.where(is_valid, even_odds), target.where(is_valid, 0.5), ~is_valid
+    with checkpoints.unseen():
+        return input.where(is_valid, even_odds), target.where(is_valid, 0.5), ~is_valid
 
 
 def poisoned(loss: Tensor, is_bad: Tensor, reduction: str) -> Tensor:

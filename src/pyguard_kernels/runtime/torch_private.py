@@ -5,6 +5,7 @@ cost nothing and Dynamo knows them by identity. Importing this module must not i
 so whatever lives in `torch._dynamo` or `torch._inductor` is imported inside a function.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -79,6 +80,26 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class CheckpointPlace(NamedTuple):
+    checkpoint: object  # the same in both passes, and alive as long as its graph
+    saved: int  # how many tensors this pass has saved so far
+    is_recomputing: bool
+
+
+def place_in_checkpoint() -> CheckpointPlace | None:
+    """Where this thread is in the non-reentrant checkpoint that takes what is saved, if any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
+    known = {name: cell.cell_contents for name, cell in cells}
+    if "frame" in known:
+        return CheckpointPlace(known["frame"], len(known["frame"].weak_holders), False)
+    frame = known["target_frame_ref"]()
+    return CheckpointPlace(frame, frame.recomp_counter[known["gid"]], True)
 
 
 def is_inside_custom_function() -> bool:

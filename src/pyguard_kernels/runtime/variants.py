@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
-from pyguard_kernels.runtime import torch_private
+from pyguard_kernels.runtime import checkpoints, torch_private
 
 
 class Edit(Hashable, Protocol):
@@ -31,6 +31,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _tools: list[Callable[[], Edit | None]] = []
+_edits = checkpoints.Choice[tuple[Edit, ...]](())
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def _choose(callback: Any) -> Any:
     if isinstance(callback, _Callback) or torch.compiler.is_exporting():
         return callback
     edits = {edit for tool in _tools[:] if (edit := tool()) is not None}
-    return _Callback(callback, tuple(sorted(edits, key=repr)))
+    return _Callback(callback, _edits.choose(tuple(sorted(edits, key=repr))))
 
 
 def _compile(graph: GraphModule, backend: Callable[[], Any]) -> Any:
