@@ -1,35 +1,11 @@
-"""The package as a user first meets it: its import, its commands, and the manual's examples."""
+"""The package as a user first meets it: its import and its commands."""
 
 import re
 
 import pytest
 
 import pyguard_kernels as pg
-from tests.helpers import ROOT, run_script
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
-def test_the_manuals_examples_run(page, tmp_path):
-    done = run_script(tmp_path, "\n".join(examples_of(page)))
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_every_public_name_exists_and_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in pg.__all__ if not getattr(pg, name) or name not in manual] == []
+from tests.helpers import run_script
 
 
 @pytest.mark.slow
@@ -52,13 +28,6 @@ def test_an_old_torch_is_refused_by_name(tmp_path):
         tmp_path, "import torch; torch.__version__ = '2.9.1+cu128'; import pyguard_kernels"
     )
     assert "ImportError: pyguard_kernels needs torch 2.10 or later" in done.stderr
-
-
-@pytest.mark.slow
-def test_the_demo_recovers_and_learns(tmp_path):
-    done = run_script(tmp_path, (ROOT / "examples" / "demo.py").read_text())
-    losses = [float(loss) for loss in re.findall(r"loss (\d\S+)", done.stdout)]
-    assert "target[3, 17, 40] = 255" in done.stdout and losses[-1] < losses[0] / 10
 
 
 @pytest.mark.slow

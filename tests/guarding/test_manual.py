@@ -3,17 +3,23 @@
 import re
 from pathlib import Path
 
+from pyguard_kernels.guarding.running import overloads
 from pyguard_kernels.guarding.table import TABLE
 
 MANUAL = Path(__file__).parents[2] / "docs" / "guard.md"
-HEADER = "| Op | Valid | When deferred |\n|---|---|---|\n"
+HEADER = "| Op | Valid values | Waits when deferred |\n|---|---|---|\n"
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
 
 
 def _line(row):
-    names = dict.fromkeys(row.written_as or name.partition(".")[0] for name in row.overloads)
-    in_place = all(name.partition(".")[0].endswith("_") for name in row.overloads)
-    pending = "waits" if in_place or row.waits else "goes on"
-    return f"| {', '.join(f'`{name}`' for name in names)} | {row.valid} | {pending} |\n"
+    out_forms = ("out", "grad_input")  # they all wait, as the page says in words
+    forms = [overloads()[name] for name in row.overloads if not name.endswith(out_forms)]
+    waiting = [form.op for form in forms if form.waits]
+    waits = "yes" if len(waiting) == len(forms) else f"only {_listed(waiting)}" if waiting else "no"
+    return f"| {_listed(form.op for form in forms)} | {row.valid} | {waits} |\n"
 
 
 def current(text):

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 import pyguard_kernels as pg
 from tests.helpers import GLOO_LINGERS, ROOT
+from tests.manual.pages import examples_of
 from tests.segmentation.inputs import VOID, one_hot, resize
-from tests.test_package import examples_of
 
 
 @functools.cache
