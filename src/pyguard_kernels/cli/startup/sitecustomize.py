@@ -7,7 +7,7 @@ never uses torch should not have to load it.
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -54,16 +54,26 @@ class _StartAfterImport:
         return spec
 
 
+class _FindInstalled:
+    """Python adds the script's folder to the path later, and a source tree there must not win."""
+
+    def __init__(self) -> None:
+        self._folders = list(sys.path)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, self._folders) if name == "pyguard_kernels" else None
+
+
 def _step_aside() -> None:
     """Leaves `sys.path` as it would have been, and runs the `sitecustomize` that this one hid."""
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
-    hidden = importlib.machinery.PathFinder.find_spec(__name__)
+    hidden = PathFinder.find_spec(__name__)
     if hidden and hidden.loader:
         sys.modules[__name__] = module = importlib.util.module_from_spec(hidden)
         hidden.loader.exec_module(module)
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _StartAfterImport())
+    sys.meta_path[:0] = [_StartAfterImport(), _FindInstalled()]
     _step_aside()
