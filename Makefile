@@ -8,7 +8,7 @@ ifeq ($(shell command -v nvidia-smi),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-.PHONY: demo test lint format bench sanitize soak installs gpu build
+.PHONY: demo test lint lint-release format bench sanitize soak installs wheel gpu build
 
 demo: build
 	$(BIN)/pyguard info
@@ -24,6 +24,14 @@ lint: .venv/dev.txt
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+lint-release: build/linters/bin/actionlint .venv/release.txt
+	build/linters/bin/actionlint -shellcheck build/linters/bin/shellcheck
+	build/linters/bin/shellcheck tools/wheel/toolchain.sh
+	$(BIN)/cibuildwheel --platform linux --archs x86_64 --print-build-identifiers
+
+build/linters/bin/actionlint:
+	micromamba create -y -q --override-channels -c conda-forge -p "$(CURDIR)/build/linters" actionlint=1.7 shellcheck
 
 format: .venv/dev.txt
 	$(BIN)/ruff format .
@@ -45,6 +53,12 @@ soak: .venv/dev.txt build
 installs: .venv/dev.txt
 	$(BIN)/python -m tools.installs $(STAGES)
 
+wheel: build/wheel/toolchain/installed .venv/wheel.txt
+	$(BIN)/python -m tools.wheel
+
+build/wheel/toolchain/installed: tools/wheel/toolchain.sh
+	@$<
+
 gpu:
 	@exec $(PYTHON) -m tools.gpu $(STAGES) $(if $(RESULTS),--results "$(RESULTS)") \
 		$(if $(MINUTES),--minutes "$(MINUTES)") $(if $(DEVICE),--device "$(DEVICE)") \
@@ -57,8 +71,8 @@ build: .venv/installed
 	$(BIN)/pip install -q --no-build-isolation --no-deps -e .
 	touch $@
 
-.venv/dev.txt: .venv/build.txt
-.venv/build.txt .venv/dev.txt: .venv/%.txt: requirements/%.txt
+.venv/dev.txt .venv/wheel.txt .venv/release.txt: .venv/build.txt
+.venv/build.txt .venv/dev.txt .venv/wheel.txt .venv/release.txt: .venv/%.txt: requirements/%.txt
 	test -d $(BIN) || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r $<
 	touch $@

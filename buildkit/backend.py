@@ -1,7 +1,9 @@
 """setuptools' build backend, which also checks the compiler, fetches NVIDIA's and says so."""
 
 import contextlib
+import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 from setuptools import build_meta
@@ -30,6 +32,8 @@ get_requires_for_build_editable = get_requires_for_build_wheel
 
 def build_wheel(*arguments: Any, **options: Any) -> Any:  # type: ignore[no-redef]
     _tell_terminal()
+    for earlier in Path("build").glob("lib.*"):  # setuptools would pack modules since deleted
+        shutil.rmtree(earlier)
     return build_meta.build_wheel(*arguments, **options)
 
 

@@ -1,0 +1,1 @@
+"""Builds the manylinux wheels: what `make wheel` and the release workflow share."""
