@@ -13,6 +13,7 @@ from tests import emulator
 
 _LEFT_OUT = ("tests/native/", "tests/tools/", "tests/gpu/")
 _KEPT_THOUGH_SLOW = (
+    "tests/test_building.py::test_the_kernels_run_on_torchs_threads",
     "tests/test_package.py",
     "tests/test_selftest.py",
     "tests/guarding/test_libraries.py",
