@@ -231,7 +231,7 @@ def test_lightnings_relaunched_ranks_inherit_it(start, loopback):
         fabric.barrier()
     """
     done = start("job.py", job=job, probe=PROBE)
-    assert done.stdout.strip() == "[1, 1]", done.stderr
+    assert done.stdout.splitlines()[-1:] == ["[1, 1]"], done.stderr  # gloo may print before that
 
 
 @pytest.mark.gpu
