@@ -42,13 +42,8 @@ def _require_kernels(device: str) -> None:
         sys.exit(f"The kernels cannot run on {device}: {reason}.")
 
 
-def _build_emulator() -> None:
-    from tests import emulator
-
-    emulator.library()
-
-
 def _emulated() -> Any:
+    """The extension whose CUDA kernels run on the CPU. It is built if it is not there yet."""
     from tests import emulator
 
     native, controls = emulator.modules()
@@ -61,7 +56,7 @@ def build(device: str) -> None:
         subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], check=True)
         _require_kernels(device)
         if device == "cpu":
-            _build_emulator()
+            _emulated()
 
     run_cases([("the extension", extension)], lambda: None)
 
@@ -104,7 +99,7 @@ def tests(device: str, *arguments: str) -> None:
     from tools.gpu.pytest_cases import GpuTests
 
     if device == "cpu":
-        _build_emulator()
+        _emulated()  # so that no test's time limit has to cover its build
     # The runner reports each test as it ends, so pytest's own account goes unprinted.
     quiet = ["-qq", "--no-summary", "--tb=short", "-o", "console_output_style=classic"]
     plugin = GpuTests(device == "cpu", partial(_probe, device))
