@@ -68,6 +68,22 @@ def compiled(data, backend="aot_eager", wrap=lambda model: model):
     return plain(data, wrap, torch.compile(loss_of, backend=backend))
 
 
+def leaving_out(data, loss_of=loss_of, wrap=lambda model: model):
+    model = wrap(network())
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in data:
+        loss = loss_of(model, batch)
+        is_bad = loss.isnan().long()
+        if dist.is_initialized():
+            dist.all_reduce(is_bad)
+        if is_bad:
+            continue
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return state_of(model, optimizer)
+
+
 def sharded(data):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import init_device_mesh
@@ -189,5 +205,19 @@ def on_two_ranks():
     for name, train in runs.items():
         assert_as_if_the_bad_steps_had_not_existed(train, dist.get_rank(), last_rank=1)
         print(f"{name}: equal\n", end="", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def leaving_out_on_two_ranks():
+    dist.init_process_group("gloo")
+    data = batches(True, dist.get_rank(), last_rank=1)[:4]
+    train = functools.partial(leaving_out, wrap=nn.parallel.DistributedDataParallel)
+    expected = train([*data[:2], data[3]])
+    with pg.skip_bad_batches() as skipped:
+        state = train(data)
+    # The other rank's batch norm has seen its own batch, which was good.
+    torch.testing.assert_close(state[-18:], expected[-18:], rtol=0, atol=0)
+    assert [(report.rank, report.values) for report in skipped.reports] == [(1, [9])]
     dist.barrier()
     dist.destroy_process_group()

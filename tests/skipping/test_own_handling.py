@@ -80,7 +80,8 @@ def test_a_batch_that_no_step_follows_is_undone_and_raised(saves):
 def test_an_update_by_hand_gets_zeros_and_the_failure_is_raised():
     model = runs.network()
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(pg.GuardError, match="already NaN"), pg.skip_bad_batches():
+    words = "(?s)^backward: .*already NaN.*set to zero"
+    with pytest.raises(pg.GuardError, match=words), pg.skip_bad_batches():
         for batch in NAN, NAN:
             loss_of(model, batch).backward()
             for p in model.parameters():

@@ -25,12 +25,6 @@ LOOPS = {
 }
 
 
-@pytest.fixture(params=["cpu", "emulator"])
-def place(request):
-    if request.param == "emulator":
-        request.getfixturevalue("emulator")
-
-
 @pytest.fixture
 def model():
     return runs.network()
@@ -54,7 +48,7 @@ def test_a_loop_of_ones_own(place, loop, caplog):
     assert_as_if_the_bad_steps_had_not_existed(LOOPS[loop])
     label, pixel, summary = (text for name, _, text in caplog.record_tuples if "pyguard" in name)
     assert label.startswith("pyguard dropped step 2: cross_entropy: 1 of 32 target values")
-    assert pixel.startswith("pyguard dropped step 4: optimizer step:") and "0.weight.grad" in pixel
+    assert pixel.startswith("pyguard dropped step 4: backward:") and "0.weight.grad" in pixel
     assert summary == "pyguard dropped 2 of 5 steps"
 
 

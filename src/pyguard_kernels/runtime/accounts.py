@@ -6,15 +6,16 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.message import Row
-from pyguard_kernels.diagnosis.report import GuardError
+from pyguard_kernels.diagnosis.report import GuardError, Report
 from pyguard_kernels.runtime import backend, torch_private
 from pyguard_kernels.runtime.buffers import Snapshots
 from pyguard_kernels.runtime.failures import Failures, Rules, read
@@ -22,6 +23,7 @@ from pyguard_kernels.runtime.site import Site
 from pyguard_kernels.runtime.verdicts import Result, Ticket, Verdict, verdict_of
 
 Queued: TypeAlias = tuple[Ticket, Rules, Site]
+Calls: TypeAlias = weakref.WeakKeyDictionary[Any, int]  # by module or compiled graph
 
 
 class Mode(enum.IntEnum):
@@ -35,6 +37,14 @@ class Mode(enum.IntEnum):
 
 class Skipper(Protocol):
     """Whoever opened a skipping block."""
+
+    most_omissions: int  # between two optimizer steps
+
+    def makes_nan(self, report: Report) -> bool:
+        """Whether the loss of a batch with this failure is NaN."""
+
+    def saw_omission(self, report: Report, is_agreed: bool) -> None:
+        """The loop has left out a batch that met this. If `is_agreed`, every rank is told."""
 
     def saw_call(self, module: Module | None) -> None:
         """An outermost module, or a compiled graph with parameters, is about to run."""
@@ -64,6 +74,36 @@ class Spoiled:
 
 
 @dataclass
+class Attempt:
+    """The calls of models that no backward pass has followed yet."""
+
+    calls: Calls = field(default_factory=weakref.WeakKeyDictionary)
+    first_node: int | None = None  # None until one of them trains
+
+
+@dataclass
+class Omission:
+    """A batch that met a failure, and that the loop seems to have left out by itself."""
+
+    failures: Failures
+    nodes: range  # the numbers of its autograd nodes
+    had_backward: bool = False
+    is_told: bool = False  # the skipper has counted it
+
+
+@dataclass
+class Omitting:
+    """What `omissions` knows of a skipping loop."""
+
+    omissions: list[Omission] = field(default_factory=list)
+    attempt: Attempt = field(default_factory=Attempt)
+    # How many calls each model had in its latest batch.
+    usual_calls: Calls = field(default_factory=weakref.WeakKeyDictionary)
+    zeroed: dict[int, Tensor] = field(default_factory=dict)  # this step's leaves, after a failure
+    zeroed_nodes: range = range(0)  # of the passes that met it
+
+
+@dataclass
 class Progress:
     buffers: Snapshots = field(default_factory=Snapshots)
     first_node: int = field(default_factory=torch_private.next_node_number)  # of this micro-batch
@@ -77,6 +117,7 @@ class Progress:
     bad_loss: Facts | None = None  # the step's first loss that was not finite
     # The buffers, such as masks, that hold values that are not finite by design.
     unbounded: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    omitting: Omitting = field(default_factory=Omitting)
 
 
 class Account:
@@ -91,6 +132,7 @@ class Account:
         # Another thread has raised these for this one. They still stop this one's own training.
         self.lent = Failures()
         self.trains = False  # it has run a backward pass or an optimizer step
+        self.is_accumulating = False  # its latest backward pass adds to `.grad`
         self.awaits_backward = False  # the queue has a backward kernel's verdict, outside any block
         self.may_update_by_hand = False  # backward has ended, and no optimizer is known
         self.progress = Progress()

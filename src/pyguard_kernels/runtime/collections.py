@@ -6,9 +6,10 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Rule
-from pyguard_kernels.runtime import backend, kinds
+from pyguard_kernels.runtime import kinds
 from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.pending import settle_all
+from pyguard_kernels.runtime.reading import scan_list
 
 
 class _NamedRules:
@@ -32,9 +33,7 @@ def _checked_natively(tensors: tuple[Any, ...], rules: _NamedRules) -> bool:
         return False
     results: list[Any] = []
     try:
-        return backend.native.scan_finite_list(tensors, results)
-    except (backend.native.Unserved, backend.native.TooManyDims):
-        return False
+        return scan_list(tensors, results)
     finally:
         if results:
             settle_all(results, rules)

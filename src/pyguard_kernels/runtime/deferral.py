@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from pyguard_kernels.diagnosis.report import GuardError
-from pyguard_kernels.runtime import backend, hooks, sync_points
+from pyguard_kernels.runtime import backend, hooks, omissions, sync_points
 from pyguard_kernels.runtime.accounts import Account, Block, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -85,7 +85,7 @@ def opened(block: Block) -> Iterator[None]:
             raise
         except BaseException as leaving:
             if os.getpid() == process:
-                _attach_failures(account, leaving)
+                _attach_failures(block, account, leaving)
             raise
         if os.getpid() == process:
             _end(block, account, asks_ranks=True)
@@ -94,17 +94,23 @@ def opened(block: Block) -> Iterator[None]:
         hooks.refresh()
 
 
+def _ends_skipping(block: Block, account: Account) -> bool:
+    return bool(block.skipper) and sum(bool(each.skipper) for each in account.blocks) == 1
+
+
 def _end(block: Block, account: Account, asks_ranks: bool) -> None:
-    if block.skipper and sum(bool(each.skipper) for each in account.blocks) == 1:
+    if _ends_skipping(block, account):
         sync_points.end_skipping(account)
     else:
         sync_points.flush(account, asks_ranks)
 
 
-def _attach_failures(account: Account, leaving: BaseException) -> None:
+def _attach_failures(block: Block, account: Account, leaving: BaseException) -> None:
     """The failures stay pending too: whoever handles `leaving` may go on to train on the batch."""
     ledger.gather(account, is_flush=True)  # the other ranks may never get here, so none is asked
     sync_points.mend(account)
+    if _ends_skipping(block, account):
+        omissions.withdraw(account)
     if account.failures.reports:
         error = account.failures.as_guard_error()
         error.__cause__, leaving.__cause__ = leaving.__cause__, error
@@ -134,6 +140,7 @@ def report_unread() -> None:
     unread = Failures()
     for account in ledger.accounts():
         ledger.gather(account, is_flush=True)
+        omissions.finish(account)
         if account.skipper and account.progress.has_backward and account.progress.has_optimizer:
             continue  # the end of its block drops that last step
         unread.extend(account.take_failures())

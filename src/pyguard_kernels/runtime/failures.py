@@ -112,6 +112,14 @@ class Failures:
         self.unlisted += later.unlisted
         self.crash = self.crash or later.crash
 
+    def take_first(self, count: int) -> "Failures":
+        """With the last report go those that are only counted."""
+        first, self.reports = Failures(self.reports[:count]), self.reports[count:]
+        if not self.reports:
+            first.unlisted, self.unlisted = self.unlisted, 0
+        self.mended = max(self.mended - first.count, 0)
+        return first
+
     def as_guard_error(self) -> GuardError:
         error = as_error(self.reports, self.unlisted)
         error.__cause__ = self.crash

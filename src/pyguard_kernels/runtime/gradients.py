@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Facts, Rule
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.diagnosis.training import explain_buffer, explain_step
-from pyguard_kernels.runtime import backend, failures, kinds, shards, torch_private
-from pyguard_kernels.runtime.reading import scan
+from pyguard_kernels.diagnosis.training import Finder, explain_buffer, explain_gradient
+from pyguard_kernels.runtime import failures, kinds, shards, torch_private
+from pyguard_kernels.runtime.reading import scan, scan_list
 from pyguard_kernels.runtime.site import locate
 from pyguard_kernels.runtime.verdicts import Result, verdict_of
 
-_IS_FINITE = Rule(FINITE, 0, 0, None, "optimizer step", "gradient")
+_IS_FINITE = Rule(FINITE, 0, 0, None, "", "gradient")
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -50,12 +50,10 @@ class ListScan:
             self._is_listed = False
 
     def _scan_list(self, tensors: tuple[Tensor | None, ...]) -> bool:
-        try:
-            return backend.native.scan_finite_list(tensors, self._results)
-        except (backend.native.Unserved, backend.native.TooManyDims):
+        if not (is_done := scan_list(tensors, self._results)):
             first_bad(self._results)
             self._results.clear()
-            return False
+        return is_done
 
     def first_bad(self) -> tuple[int, Facts] | None:
         verdicts = [verdict_of(result) for result in self._results]
@@ -69,15 +67,15 @@ def first_bad_gradient(parameters: Sequence[Tensor]) -> tuple[int, Facts] | None
     return ListScan(tuple(p.grad for p in parameters)).first_bad()
 
 
-def report_step(
-    parameters: Sequence[Tensor], index: int, facts: Facts, loss: Facts | None
+def report_gradient(
+    found_by: Finder, parameters: Sequence[Tensor], index: int, facts: Facts, loss: Facts | None
 ) -> Report:
     name, model = name_of(parameters[index])
     name = name or f"parameters[{index}]"
     gradient: Any = parameters[index].grad
     name = f"{name}.grad" + (".values()" if gradient.layout is not torch.strided else "")
-    rule = _IS_FINITE._replace(name=shards.name_of(gradient, name))
-    return _with_samples(explain_step(rule, facts, model, loss, locate()), rule, facts)
+    rule = _IS_FINITE._replace(op=found_by, name=shards.name_of(gradient, name))
+    return _with_samples(explain_gradient(rule, facts, model, loss, locate()), rule, facts)
 
 
 def report_buffer(buffer: Tensor, facts: Facts) -> Report:

@@ -36,6 +36,17 @@ def scan(t: Any, rule: Rule) -> Result:
     return _scan_a_copy(t, rule) if result is NotImplemented else result
 
 
+def scan_list(tensors: tuple[Any, ...], results: list[Any]) -> bool:
+    """Looks for NaN and Inf with few launches. False if the tensors must be scanned one by one.
+
+    Either way `results` gets those of the launches that were made.
+    """
+    try:
+        return backend.native.scan_finite_list(tensors, results)
+    except (backend.native.Unserved, backend.native.TooManyDims):
+        return False
+
+
 def _scan_a_copy(t: Any, rule: Rule) -> Result:
     kinds.require_tensor(t, rule.op, rule.name, arrays=True)
     if isinstance(t, torch.Tensor) and (t.is_meta or kinds.is_wrapper(t)):

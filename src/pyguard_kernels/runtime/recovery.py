@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.runtime import gradients, torch_private
-from pyguard_kernels.runtime.accounts import Account, Mode, Progress, Spoiled
+from pyguard_kernels.runtime import gradients, shards, torch_private
+from pyguard_kernels.runtime.accounts import Account, Attempt, Mode, Progress, Spoiled
 from pyguard_kernels.runtime.buffers import Snapshots, Span
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -32,11 +32,22 @@ def discard_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 def zero_gradients(parameters: Iterable[Tensor]) -> None:
-    """For a failure that only this rank knows of: it must still join the others' collectives."""
+    """For a failure that only this rank knows of: it must still join the others' collectives.
+
+    They are -0.0, which scaling and clipping keep, so that `is_cleared` can tell them apart.
+    """
     with torch.no_grad():
         for parameter in parameters:
             if parameter.grad is not None:
-                parameter.grad.zero_()
+                parameter.grad.zero_().neg_()
+
+
+def is_cleared(parameter: Tensor) -> bool:
+    """Whether the program has cleared a gradient since `zero_gradients`."""
+    if (gradient := shards.local(parameter.grad)) is None:
+        return True
+    is_plain = gradient.layout is torch.strided and gradient.is_floating_point()
+    return is_plain and not bool(gradient.any() | gradient.signbit().any())
 
 
 def end_batch(account: Account) -> None:
@@ -49,7 +60,9 @@ def end_step(account: Account) -> None:
     end_batch(account)
     for snapshots in _snapshots(account):
         snapshots.batch, snapshots.step = Span(), Span()
-    account.progress.has_backward, account.progress.bad_loss = False, None
+    progress = account.progress
+    progress.has_backward, progress.bad_loss = False, None
+    progress.omitting.attempt, progress.omitting.zeroed = Attempt(), {}
 
 
 def restore_buffers(account: Account, is_certain: bool = False) -> None:

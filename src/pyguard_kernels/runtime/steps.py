@@ -1,11 +1,12 @@
 """Decides whether an optimizer step may change the weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.runtime import gradients, kinds, recovery, torch_private
+from pyguard_kernels.runtime import gradients, kinds, omissions, recovery, torch_private
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -16,6 +17,10 @@ _HOPELESS_SCALE = 2.0**-14
 
 # Every rank gets a bad gradient from the one that made it. The report nearest the cause is shown.
 _CHECK, _LOSS, _GRADIENT = range(3)
+_OMITTED = -1  # of a batch that the loop left out, and that is no part of the step
+
+# Each is given the optimizer when its gradients are final, and may add to the thread's failures.
+other_checks: list[Callable[[Any], None]] = []
 
 
 def can_back_off(scaler: GradScaler) -> bool:
@@ -65,6 +70,9 @@ def _failures_of_step(account: Account, optimizer: Any, scaler: GradScaler | Non
     is_handled = scaler is None and getattr(optimizer, "found_inf", None) is not None
     looks = (ledger.guards or account.progress.is_suspect) and not is_handled
     ledger.gather(account)
+    for check in [*other_checks]:
+        check(optimizer)
+    omitted = omissions.before_step(account) if account.skipper else []
     failures = account.take_failures()
     failures.extend(account.lent)
     account.lent = Failures()
@@ -74,7 +82,11 @@ def _failures_of_step(account: Account, optimizer: Any, scaler: GradScaler | Non
     elif looks and not failures and account.skipper:
         found = [(_LOSS, report)] if (report := recovery.spoiled_buffer(account)) else []
     if account.mode >= Mode.ALL_RANKS:
-        found = gather_from_ranks(found)
+        found = gather_from_ranks(found + [(_OMITTED, report) for report in omitted])
+    for distance, report in found:
+        if distance == _OMITTED and account.skipper:
+            account.skipper.saw_omission(report, is_agreed=True)
+    found = [(distance, report) for distance, report in found if distance != _OMITTED]
     nearest = min((distance for distance, _ in found), default=_CHECK)
     reports = [report for distance, report in found if distance == nearest]
     shown = Failures(unlisted=failures.unlisted, crash=failures.crash)
@@ -94,7 +106,7 @@ def _bad_gradient(account: Account, optimizer: Any, scaler: GradScaler | None) -
             recovery.restore_nonfinite_buffers(account)
         if not (loss and account.skipper) and can_back_off(scaler):
             return None
-    return gradients.report_step(parameters, *bad, loss)
+    return gradients.report_gradient("optimizer step", parameters, *bad, loss)
 
 
 def _refuse_capture(account: Account) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from pyguard_kernels.runtime import recovery
+from pyguard_kernels.runtime import omissions, recovery
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -57,6 +57,7 @@ def mend(account: Account) -> None:
 def end_skipping(account: Account) -> None:
     """No step will follow. A last, unfinished one is dropped, and any other failure is raised."""
     ledger.gather(account, is_flush=True)
+    omissions.finish(account)
     recovery.fail_spoiled_buffers(account)
     progress, failures = account.progress, account.failures
     is_of_a_step = progress.has_optimizer and progress.has_backward and not failures.crash

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch.nn import Module
 
 from pyguard_kernels.diagnosis.report import GuardError, Report
+from pyguard_kernels.guarding.running import overloads
 from pyguard_kernels.guarding.switch import guard_as_it_is
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.accounts import Block, Mode
@@ -17,6 +18,10 @@ from pyguard_kernels.runtime.ranks import rank_and_world_size
 from pyguard_kernels.skipping.phase import Phase
 
 _MAX_REPORTS = 100
+_LOSSES = {
+    *(overload.op for overload in overloads().values() if overload.row.loss),
+    *("binary_cross_entropy_with_logits", "dice_loss", "overlap_sums", "sigmoid_focal_loss"),
+}
 _log = logging.getLogger("pyguard_kernels")
 
 
@@ -25,7 +30,8 @@ class Skipped:
     """What `skip_bad_batches()` has dropped so far. Every rank has the same.
 
     Attributes:
-        count: How many optimizer steps were dropped.
+        count: How many optimizer steps were dropped. A bad batch that the loop left out by itself
+            counts as one.
         reports: The first `Report` of each of the latest 100, oldest first.
 
     >>> model = torch.nn.Linear(2, 1)
@@ -80,6 +86,7 @@ class _Skipper:
     def __init__(self, limit: int) -> None:
         self.skipped = Skipped()
         self._limit, self._steps, self._is_logging = limit, 0, True
+        self.most_omissions = max(limit, _MAX_REPORTS)
         self._phase = Phase()
         self._in_a_row: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
@@ -89,14 +96,26 @@ class _Skipper:
     def is_training(self) -> bool:
         return self._phase.is_training()
 
+    def makes_nan(self, report: Report) -> bool:
+        return report.kind == "finite" or report.op in _LOSSES
+
+    def saw_omission(self, report: Report, is_agreed: bool) -> None:
+        self._steps += 1
+        self._count(report)
+        if not (is_agreed and rank_and_world_size()[0]):
+            _log.warning("pyguard undid a batch that the loop left out: %s", report)
+
+    def _count(self, report: Report) -> None:
+        self.skipped.count += 1
+        self.skipped.reports[:] = [*self.skipped.reports, report][-_MAX_REPORTS:]
+
     def saw_step(self, optimizer: object, failure: GuardError | None) -> None:
         self._steps += 1
         if failure is None:
             self._in_a_row.pop(optimizer, None)
             return
         assert failure.report is not None
-        self.skipped.count += 1
-        self.skipped.reports[:] = [*self.skipped.reports, failure.report][-_MAX_REPORTS:]
+        self._count(failure.report)
         if optimizer is None:  # no other rank knows of it
             _log.warning("pyguard dropped the run's last, unfinished step: %s", failure)
             return

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
@@ -23,7 +24,7 @@ from pyguard_kernels.runtime.failures import explained
 from pyguard_kernels.runtime.hooks.scalers import overflow_is_expected
 from pyguard_kernels.runtime.pending import settle
 from pyguard_kernels.runtime.reading import scan
-from pyguard_kernels.watching import catalogue, tracing
+from pyguard_kernels.watching import catalogue, mending, tracing
 from pyguard_kernels.watching.steps import IS_FINITE, Step, is_float
 
 OWNER = "pyguard step"  # the key, in a node's metadata, of the step that made it
@@ -31,9 +32,6 @@ OWNER = "pyguard step"  # the key, in a node's metadata, of the step that made i
 # These pass a gradient on with its values unchanged. Looking through them saves most checks.
 _RESHAPES = {f"{op}Backward0" for op in ("T", "Transpose", "Permute", "View", "UnsafeView")}
 _PASSIVE = {f"{op}Backward0" for op in ("Add", "Sub", "Sum", "Mean", "Clone", "Expand", "Select")}
-
-# For each leaf whose gradient overflowed, by its id: the report, should an optimizer use it.
-overflowed: dict[int, Callable[[Where], Report]] = {}
 
 
 class _Stage:
@@ -43,9 +41,7 @@ class _Stage:
         self.kind, self.step = kind, step
         self.senders: list[tuple[_Stage, int]] = []  # each with the number of its edge to this one
         self.checked: list[tuple[int, Tensor | None]] = []  # its edges, and the leaf at their end
-        self.unread: set[int] = (
-            set()
-        )  # those of them that could not be checked, such as complex ones
+        self.unread: set[int] = set()  # those that could not be checked, such as complex ones
         self.sent: dict[int, Facts] = {}  # the gradients that were not finite
 
     def has_checked(self, index: int) -> bool:
@@ -79,7 +75,7 @@ class Gradients:
     def unhook(self, keeps_graph: bool) -> None:
         for handle in self._handles:
             handle.remove()
-        for step in () if keeps_graph else self.steps:
+        for step in () if keeps_graph or mending.bad_gradients else self.steps:
             if step.is_singular and not step.may_be_bad:
                 step.arguments = None
 
@@ -160,11 +156,12 @@ def _at_leaf(
 ) -> Report | None:
     if overflow_is_expected():
         return None
-    report = partial(_report, stage, facts, f"the gradient of {name_of(leaf)}")
-    if facts.nan and not torch_private.has_gradient_hooks(leaf):
-        return report(where)
-    overflowed.setdefault(id(leaf), report)  # a hook, or clipping by value, may yet mend it
-    return None
+
+    def report() -> Report:
+        with torch.no_grad():
+            return _report(stage, facts, f"the gradient of {name_of(leaf)}", where)
+
+    return None if mending.may_be_mended(leaf, facts, report) else report()
 
 
 def _report(stage: _Stage, facts: Facts, what: str, where: Where) -> Report:

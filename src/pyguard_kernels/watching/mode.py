@@ -22,6 +22,7 @@ from pyguard_kernels.runtime.site import locate, nearest_caller, record_site
 from pyguard_kernels.watching import catalogue, outputs
 from pyguard_kernels.watching.backward import OWNER
 from pyguard_kernels.watching.catalogue import Kind
+from pyguard_kernels.watching.mending import bad_gradients, before_op
 from pyguard_kernels.watching.steps import (
     Place,
     Step,
@@ -64,6 +65,8 @@ class Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         written = getattr(function, "__name__", "op")
         op, kind = catalogue.functions[written]
+        if bad_gradients:
+            before_op(written, args, kwargs)
         if kind is Kind.LOOKS:
             return function(*args, **kwargs)
         if kind is Kind.DIFFERENTIATES:

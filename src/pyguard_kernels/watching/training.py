@@ -9,12 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import Facts, Where
 from pyguard_kernels.diagnosis.origins import Reached, explain_untraced
-from pyguard_kernels.diagnosis.report import GuardError, Report
+from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.runtime import gradients, kinds, torch_private
 from pyguard_kernels.runtime.hooks.scalers import overflow_is_expected
 from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.site import locate
-from pyguard_kernels.watching import backward, mode, outputs, tracing, updates
+from pyguard_kernels.watching import backward, mending, mode, outputs, tracing, updates
 from pyguard_kernels.watching.blocks import progress, watches
 from pyguard_kernels.watching.mode import as_plain_tensors
 from pyguard_kernels.watching.steps import Sources, floats_in, sources_of
@@ -25,6 +25,7 @@ def _differentiate(
 ) -> Any:
     """A call of `backward` or `grad`."""
     with as_plain_tensors():
+        mending.review(is_last=False)
         roots = [t for _, t in floats_in(args[0] if args else None)]
         graph = backward.Gradients(roots, name_of, lambda: True)
         is_watched = progress.has_called_model or any(step.place for step in graph.steps)
@@ -67,11 +68,6 @@ def _is_real() -> bool:
 def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if _is_real():
         progress.is_stepping |= the_mode.show(False)
-        try:
-            updates.before_step(optimizer)
-        except GuardError:
-            resume()
-            raise
 
 
 def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -9,23 +9,11 @@ from torch import Tensor
 from pyguard_kernels.diagnosis.evidence import Facts, Rule, Where
 from pyguard_kernels.diagnosis.origins import explain_update
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.runtime import backend, shards
+from pyguard_kernels.runtime import shards
 from pyguard_kernels.runtime.pending import settle_all
-from pyguard_kernels.watching import backward, tracing
+from pyguard_kernels.runtime.reading import scan_list
+from pyguard_kernels.watching import tracing
 from pyguard_kernels.watching.steps import is_float
-
-
-def before_step(optimizer: Any) -> None:
-    """A gradient that overflowed is a failure only now, if nothing has mended it."""
-    for group in optimizer.param_groups if backward.overflowed else ():
-        for parameter in group["params"]:
-            report = backward.overflowed.pop(id(parameter), None)
-            if report and is_float(parameter.grad):
-                tracing.require_finite(parameter.grad, partial(_explain_overflow, report))
-
-
-def _explain_overflow(report: Callable[[Where], Report], facts: Facts, where: Where) -> Report:
-    return report(where)
 
 
 class Updated:
@@ -46,12 +34,9 @@ class Updated:
         return tracing.failing_rule(partial(self._explain, index))
 
     def check(self) -> None:
-        native, results = backend.native, []  # type: ignore[var-annotated]
+        results: list[Any] = []
         parameters = tuple(parameter for parameter, _ in self._updated)
-        try:
-            is_done = not parameters or native.scan_finite_list(parameters, results)
-        except (native.Unserved, native.TooManyDims):
-            is_done = False
+        is_done = not parameters or scan_list(parameters, results)
         if results:
             settle_all(results, self)
         for index, parameter in enumerate(() if is_done else parameters):

@@ -25,7 +25,8 @@ from pyguard_kernels.guarding.patching import replaced, shared
 from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.runtime import backend, torch_private, variants
 from pyguard_kernels.runtime.deferral import deferred_for_tool, flush
-from pyguard_kernels.watching import backward, mode, outputs, steps
+from pyguard_kernels.runtime.steps import other_checks
+from pyguard_kernels.watching import mending, mode, outputs, steps
 from pyguard_kernels.watching.blocks import Watch, progress, watches
 from pyguard_kernels.watching.regions import Inlined, Region, watched_graph
 from pyguard_kernels.watching.training import (
@@ -72,7 +73,9 @@ def watch_every_module(keep_compiled: bool = False) -> Iterator[None]:
 
 def _report_last_outputs() -> None:
     try:
-        if outputs.judge(is_last=True):
+        had_gradients = bool(mending.bad_gradients)
+        mending.review(is_last=True)
+        if outputs.judge(is_last=True) or had_gradients:
             flush()
     except GuardError as error:
         print(f"GuardError, at exit: {error}", file=sys.stderr)
@@ -103,6 +106,7 @@ def _watching(opened: Watch) -> Iterator[None]:
             progress.blocks -= 1
             progress.is_stepping = False
             the_mode.show(progress.blocks > 0)
+            mending.review(is_last=len(watches) == 1)
         outputs.judge(is_last=len(watches) == 1)
 
 
@@ -133,8 +137,11 @@ def _following() -> Iterator[None]:
         before = stack.enter_context(register_optimizer_step_pre_hook(before_step))
         before.hooks_dict_ref().move_to_end(before.id, last=False)  # type: ignore[union-attr]
         stack.enter_context(register_optimizer_step_post_hook(after_step))
-        for forget in steps.forget_everything, outputs.leave_to_the_loss, backward.overflowed.clear:
-            stack.callback(forget)
+        other_checks.append(mending.before_step)
+        stack.callback(other_checks.remove, mending.before_step)
+        stack.callback(steps.forget_everything)
+        stack.callback(outputs.leave_to_the_loss)
+        stack.callback(mending.bad_gradients.clear)
         yield
 
 

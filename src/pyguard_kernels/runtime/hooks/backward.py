@@ -4,7 +4,7 @@ At its end the forward pass's verdicts have long arrived, and the GPU still has 
 runs on the caller's thread after the engine has finished, so DDP and FSDP complete their pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,14 @@ from torch.autograd.graph import Node
 from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.diagnosis.training import explain_loss
-from pyguard_kernels.runtime import gradients, kinds, recovery, sync_points, torch_private
+from pyguard_kernels.runtime import (
+    gradients,
+    kinds,
+    omissions,
+    recovery,
+    sync_points,
+    torch_private,
+)
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Failures, warn
 from pyguard_kernels.runtime.hooks.patches import Function, Patch, Patches
@@ -50,6 +57,7 @@ class _Pass:
     def run(self, engine: Function, is_last: bool) -> Any:
         """`is_last` is false for a derivative that is itself part of the forward pass."""
         account, progress = self.account, self.account.progress
+        account.is_accumulating = self._accumulates
         losses, progress.scaled_losses = progress.scaled_losses, []
         if ledger.guards and self._accumulates and not losses:
             losses = gradients.scan_losses(self._outputs)
@@ -83,7 +91,7 @@ class _Pass:
             places = {id(p): i for i, p in enumerate(recovery.parameters_of_batch(account))}
             leaves = sorted(self._leaves(), key=lambda leaf: places.get(id(leaf), len(places)))
             if bad := gradients.first_bad_gradient(leaves):
-                account.failures.add(gradients.report_step(leaves, *bad, loss))
+                account.failures.add(gradients.report_gradient("backward", leaves, *bad, loss))
 
     def _run_engine(self, engine: Function) -> Any:
         account = self.account
@@ -102,9 +110,10 @@ class _Pass:
         account.trains = True
         account.failures.extend(account.lent)
         account.lent = Failures()
+        if account.skipper:
+            omissions.before_backward(account, self._reaches)
         if spoiled := progress.spoiled:
-            numbers = map(torch_private.number_of_node, _nodes_from(self.roots))
-            if not spoiled.nodes or not any(number in spoiled.nodes for number in numbers):
+            if not spoiled.nodes or not self._reaches([spoiled.nodes]):
                 progress.spoiled = None
             elif account.mode >= Mode.ALL_RANKS and spoiled.is_whole_step:
                 spoiled.optimizers.clear()
@@ -116,6 +125,11 @@ class _Pass:
             # Nothing could take a bad gradient out of it again, so the verdicts come first.
             ledger.gather(account)
             sync_points.raise_own(account, is_certain=True)
+
+    def _reaches(self, ranges: Iterable[range]) -> bool:
+        """Whether the pass runs a node whose number is in one of them."""
+        numbers = [*map(torch_private.number_of_node, _nodes_from(self.roots))]
+        return any(number in nodes for nodes in ranges for number in numbers)
 
     def _adds_to_a_sum(self) -> bool:
         return any(leaf.grad is not None for leaf in self._leaves())
@@ -131,7 +145,9 @@ class _Pass:
         elif account.failures.count > account.failures.mended:
             # The optimizer step will undo it all. This is for an update or a checkpoint before it.
             account.failures.mended = account.failures.count
-            recovery.zero_gradients(self._leaves())
+            recovery.zero_gradients(leaves := [*self._leaves()])
+            if account.skipper:
+                omissions.note_zeroed(account, leaves)
             recovery.restore_buffers(account, is_certain=True)
         if is_last and account.mode is not Mode.ALL_RANKS:
             recovery.end_batch(account)

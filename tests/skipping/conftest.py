@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(params=["cpu", "emulator"])
+def place(request):
+    if request.param == "emulator":
+        request.getfixturevalue("emulator")
