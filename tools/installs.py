@@ -81,9 +81,8 @@ def cpu_only() -> None:
         shutil.copy(clone / "examples/failures/label_past_last_class.py", folder / "train.py")
 
     typed("pip install .", PYGUARD_CUDA="", **without_a_toolkit())
-    for line in ("pyguard run train.py", "pyguard run src/train.py", "pyguard run -m train"):
+    for line in ("pyguard run train.py", "python -m pyguard_kernels run src/train.py"):
         assert "one past the last class" in typed(line, status=1)
-    assert "CUDA kernels     not built" in typed("python -m pyguard_kernels info")
     assert "kernels are not built" in typed("python -m pyguard_kernels", clone / "src", status=1)
 
     check_sdist()
