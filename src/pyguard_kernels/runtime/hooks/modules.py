@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,14 +72,16 @@ def _restore() -> None:
         recovery.restore_buffers(account)
 
 
-def _copying_buffers(call: Function) -> Function:
-    def call_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+def _if_outermost(before: Callable[[Module], None], method: Function) -> Function:
+    """A module passes these calls on to its children, which `before` has then seen to."""
+
+    def wrapper(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _thread.is_inside:
-            return call(module, *args, **kwargs)
+            return method(module, *args, **kwargs)
         _thread.is_inside = True
         try:
-            _enter(module)
-            return call(module, *args, **kwargs)
+            before(module)
+            return method(module, *args, **kwargs)
         except GuardError:
             _restore()
             raise
@@ -86,11 +89,11 @@ def _copying_buffers(call: Function) -> Function:
             _thread.is_inside = False
 
     # Inside a compiled function Dynamo is to compile the module's code, and none of ours.
-    torch_private.never_compile(call_module.__code__, callees=False)
-    return call_module
+    torch_private.never_compile(wrapper.__code__, callees=False)
+    return wrapper
 
 
-def _mend() -> None:
+def _mend(_: Module) -> None:
     account = ledger.current()
     if account.mode is Mode.AT_ONCE or not account.progress.buffers.step.copies or not _is_real():
         return
@@ -101,31 +104,21 @@ def _mend() -> None:
     recovery.fail_spoiled_buffers(account)
 
 
-def _mending_first(save: Function) -> Function:
-    def save_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _thread.is_inside:
-            return save(module, *args, **kwargs)
-        _thread.is_inside = True
-        try:
-            _mend()
-            return save(module, *args, **kwargs)
-        finally:
-            _thread.is_inside = False
-
-    return save_module
-
-
 def _forgetting_first(load: Function) -> Function:
     def load_module(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        _mend()
+        _mend(module)
         ledger.current().progress.buffers.forget(module)
         return load(module, *args, **kwargs)
 
     return load_module
 
 
+_copying_buffers = partial(_if_outermost, _enter)
+_mending_first = partial(_if_outermost, _mend)
+
+
 def _wanted() -> list[Patch]:
-    for own in _enter, _restore:
+    for own in _enter, _mend, _restore:
         torch_private.never_compile(own.__code__)
     return [
         Patch(Module, "__call__", _copying_buffers),
