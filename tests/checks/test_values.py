@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime.reading import survey
+from pyguard_kernels.runtime.reading import describe_values
 from tests.conftest import GPU
 from tests.helpers import DTYPES, FLOATS, embedded, expect, report_of, strided
 
@@ -227,7 +227,7 @@ def test_the_facts_behind_the_hints(backend):
     labels = torch.randint(0, 40, (3, 50, 70)).permute(2, 0, 1)
     labels[labels == 7] = 255
     for t in labels, labels.float():
-        facts = survey(backend.put(t), ignore_index=255)
+        facts = describe_values(backend.put(t), ignore_index=255)
         kept = labels[labels != 255]
         assert (facts.lowest, facts.highest, facts.ignored) == (
             0,
@@ -237,7 +237,9 @@ def test_the_facts_behind_the_hints(backend):
         assert facts.seen == set(range(40)) - {7}
         assert (facts.distinct, facts.more_distinct) == (kept.unique()[:16].tolist(), True)
         assert list(facts.last_position) == (labels != 255).nonzero()[-1].tolist()
-    facts = survey(backend.put(torch.tensor([math.nan, math.inf, -math.inf, -math.inf, 0.5, 3.0])))
+    facts = describe_values(
+        backend.put(torch.tensor([math.nan, math.inf, -math.inf, -math.inf, 0.5, 3.0]))
+    )
     assert (facts.nan, facts.positive_inf, facts.negative_inf, facts.fractional, facts.seen) == (
         1,
         1,

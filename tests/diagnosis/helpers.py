@@ -4,7 +4,7 @@ import torch
 
 from pyguard_kernels.diagnosis.evidence import RANGE, WHOLE, Rule
 from pyguard_kernels.diagnosis.hints import causes_of, hints_for
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 
 
 def classes(n, ignore_index=-100):
@@ -28,7 +28,7 @@ BCE_TARGET = Rule(RANGE, 0, 1, None, "binary_cross_entropy", "target", "target")
 
 
 def _facts(values, rule):
-    facts = examine(torch.as_tensor(values), rule)
+    facts = find_offenders(torch.as_tensor(values), rule)
     assert facts is not None, "these values break no rule"
     return facts
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pyguard_kernels.diagnosis.hints import causes_of, hints_for
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 from tests.diagnosis.generators import GENERATORS, IGNORED, Made, any_op, draw, size
 from tests.diagnosis.helpers import rows
 
@@ -39,7 +39,7 @@ def failures(make, rounds=ROUNDS):
     for seed in range(rounds):
         torch.manual_seed(seed)
         made = make(random.Random(seed))
-        if facts := examine(made.values, made.rule):
+        if facts := find_offenders(made.values, made.rule):
             yield seed, made, causes_of(made.rule, facts), hints_for(made.rule, facts)
 
 

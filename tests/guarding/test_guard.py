@@ -151,7 +151,7 @@ def _fails_as_a_dead_context(*args):
 
 
 def test_a_dead_context_met_by_a_check_is_named(monkeypatch):
-    monkeypatch.setattr(call, "verify", _fails_as_a_dead_context)
+    monkeypatch.setattr(call, "enforce_with_verdict", _fails_as_a_dead_context)
     with pg.guard(), pytest.raises(pg.GuardError, match=r"(?s)^index: .*already dead.*Restart"):
         LOGITS[GOOD[:1]]
 

@@ -20,7 +20,9 @@ _LISTED = 12  # failures, and missed targets: the summary must fit a short tail 
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m tools.gpu", description="See docs/install.md.")
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.gpu", description="See docs/development.md."
+    )
     parser.add_argument("stages", nargs="*", metavar="STAGE[:FIRST_CASE]")
     parser.add_argument("--results", type=Path, default=Path("results/gpu"), metavar="DIR")
     parser.add_argument("--minutes", type=float, default=9)

@@ -15,7 +15,7 @@ from pyguard_kernels.diagnosis.structure import explain_no_choice
 from pyguard_kernels.ops.stand_ins import clamped, zeroed_outside
 from pyguard_kernels.runtime import backend, pending
 from pyguard_kernels.runtime.casts import refuse_dtype
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import enforce_with_verdict
 from pyguard_kernels.runtime.failures import as_error, explained, renamed
 from pyguard_kernels.runtime.site import locate
 
@@ -45,7 +45,7 @@ class Call:
             return False
         if self.is_shard:
             rule = renamed(rule, f"{rule.name} (local shard)")
-        return verify(t, rule, self._waits)[1]
+        return enforce_with_verdict(t, rule, self._waits)[1]
 
     def accepts_worded(self, t: Tensor, rule: Rule, explain: Explain) -> bool:
         """As `accepts`, with a report that `explain` writes."""
@@ -75,7 +75,7 @@ class Call:
         """With no valid value there is no stand-in, so this raises at once in every mode."""
         if t.numel():
             if not backend.native.is_capturing():
-                verify(t, rule, wait=True)
+                enforce_with_verdict(t, rule, wait=True)
             pending.raise_held()
             raise as_error([explain_no_choice(rule, t.numel(), locate())])
 

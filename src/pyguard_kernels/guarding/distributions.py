@@ -22,7 +22,7 @@ from pyguard_kernels.guarding.errors import ValueGuardError
 from pyguard_kernels.guarding.patching import shared
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.runtime import kinds, torch_private
-from pyguard_kernels.runtime.reading import examine, survey
+from pyguard_kernels.runtime.reading import describe_values, find_offenders
 from pyguard_kernels.runtime.site import locate
 
 
@@ -54,7 +54,7 @@ def _explain(refusal: torch_private.Refusal, where: Where) -> Report:
     t, is_finite = refusal.given, Rule(FINITE, 0, 0, None, op, name)
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
-    if (facts := examine(t, is_finite)) and facts.nan:
+    if (facts := find_offenders(t, is_finite)) and facts.nan:
         return trace(t) or wording.explain_nan(is_finite, _facts_where(t.isnan(), t), where)
     if t is not refusal.checked and (report := _before_normalising(t, is_finite, where)):
         return report
@@ -62,7 +62,7 @@ def _explain(refusal: torch_private.Refusal, where: Where) -> Report:
     if bad.shape != refusal.checked.shape:
         return wording.explain_events(is_finite, _facts_where(bad, bad), str(constraint), where)
     t = refusal.checked
-    if (rule := _closed_rule(constraint, op, name)) and (facts := examine(t, rule)):
+    if (rule := _closed_rule(constraint, op, name)) and (facts := find_offenders(t, rule)):
         return explain(rule, facts, where)
     low, high = _bounds(constraint)
     rule = Rule(RANGE, low, high, None, op, name)
@@ -85,8 +85,8 @@ def _before_normalising(t: Tensor, rule: Rule, where: Where) -> Report | None:
 
 def _facts_where(bad: Tensor, t: Tensor) -> Facts:
     """As if a check had refused the elements of `t` at which `bad` is set."""
-    places = examine(bad.to(torch.uint8), Rule(WHOLE, 0, 0, None, "", ""))
-    whole, offenders = survey(t), survey(t[bad])
+    places = find_offenders(bad.to(torch.uint8), Rule(WHOLE, 0, 0, None, "", ""))
+    whole, offenders = describe_values(t), describe_values(t[bad])
     assert places and whole and offenders
     return replace(
         offenders,

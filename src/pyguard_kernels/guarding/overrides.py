@@ -23,7 +23,7 @@ from pyguard_kernels.guarding.wrapped import handler_of
 from pyguard_kernels.runtime import backend, checked, checkpoints, kinds, torch_private
 
 _COMPOSITE = "CompositeImplicitAutograd"
-_FUSING = state.Options(fuse=True, keep_compiled=False)
+_FUSING = state.GuardOptions(fuse=True, keep_compiled=False)
 _own_code: set[int] = set()
 _fuses = checkpoints.Choice(False)
 

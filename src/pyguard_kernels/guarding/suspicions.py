@@ -18,9 +18,9 @@ from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.ops.stand_ins import rounding_slack
 from pyguard_kernels.runtime import backend
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import enforce_with_verdict
 from pyguard_kernels.runtime.failures import explained, warn
-from pyguard_kernels.runtime.reading import examine, survey
+from pyguard_kernels.runtime.reading import describe_values, find_offenders
 from pyguard_kernels.runtime.site import locate, record_site
 
 FIRST_CALLS = 5
@@ -78,9 +78,9 @@ def _warn_once(history: _History, explain: partial[Report]) -> None:
 
 def _outside_unit_interval(op: str, name: str, t: Tensor) -> Facts | None:
     slack = max(_SLACK, rounding_slack(t.dtype))
-    if examine(t, Rule(RANGE, -slack, 1 + slack, None, op, name)) is None:
+    if find_offenders(t, Rule(RANGE, -slack, 1 + slack, None, op, name)) is None:
         return None
-    return examine(t, Rule(RANGE, 0, 1, None, op, name))
+    return find_offenders(t, Rule(RANGE, 0, 1, None, op, name))
 
 
 def class_loss(op: str, scores: Tensor, labels: Tensor, ignore_index: int) -> None:
@@ -109,10 +109,10 @@ def _are_probabilities(scores: Tensor) -> bool:
 def _look_for_lost_classes(
     history: _History, op: str, classes: int, labels: Tensor, ignore_index: int
 ) -> None:
-    if examine(labels, Rule(WHOLE, 0, 0, ignore_index, op, "target")):
+    if find_offenders(labels, Rule(WHOLE, 0, 0, ignore_index, op, "target")):
         history.has_real_labels = True
         return
-    ignored = examine(labels, Rule(WHOLE, 0, 0, None, op, "target"))
+    ignored = find_offenders(labels, Rule(WHOLE, 0, 0, None, op, "target"))
     is_sure = history.calls == FIRST_CALLS
     if ignored and ignore_index == _VOID:
         if ignored.count < ignored.numel and (classes == 2 or is_sure):
@@ -146,7 +146,7 @@ def targets_out_of_range(op: str, target: Tensor, weight: Tensor | None) -> None
 def ids_read_as_mask(op: str, name: str, index: Tensor) -> None:
     if (history := _if_early(f"{op} {name}", index)) is None:
         return
-    facts = examine(index, Rule(WHOLE, 0, 1, _VOID, op, name))  # 0/255 is a mask as well
+    facts = find_offenders(index, Rule(WHOLE, 0, 1, _VOID, op, name))  # 0/255 is a mask as well
     if facts:
         _warn_once(history, partial(mistakes.ids_read_as_mask, op, name, facts))
 
@@ -155,7 +155,7 @@ def too_few_to_draw(op: str, weights: Tensor, draws: int) -> None:
     if (history := _if_early(op, weights)) is None:
         return
     counts = (weights > 0).sum(-1)
-    if facts := examine(counts, Rule(RANGE, draws, weights.shape[-1], None, op, "input")):
+    if facts := find_offenders(counts, Rule(RANGE, draws, weights.shape[-1], None, op, "input")):
         _warn_once(history, partial(mistakes.too_few_to_draw, op, draws, facts))
 
 
@@ -168,11 +168,11 @@ def empty_mean(loss: Tensor, labels: Tensor, counted: Tensor, rule: Rule) -> Non
     def explain(_: Rule, facts: Facts, where: Where) -> None:
         if where.frames in _empty_means or not labels.numel():
             return
-        is_empty = facts.nan and survey(counted, rule.ignore_index) is None
-        if is_empty and examine(labels, rule) is None:
+        is_empty = facts.nan and describe_values(counted, rule.ignore_index) is None
+        if is_empty and find_offenders(labels, rule) is None:
             _empty_means.add(where.frames)
-            count = 0 if survey(labels, rule.ignore_index) else labels.numel()
+            count = 0 if describe_values(labels, rule.ignore_index) else labels.numel()
             of_batch = Facts(tuple(labels.shape), "int64", facts.device, 0, [], [], ignored=count)
             warn(explain_empty_mean(rule, of_batch, where), where)
 
-    verify(loss, explained(Rule(FINITE, 0, 0, None, rule.op, "loss"), explain))
+    enforce_with_verdict(loss, explained(Rule(FINITE, 0, 0, None, rule.op, "loss"), explain))

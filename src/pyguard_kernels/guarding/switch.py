@@ -10,11 +10,11 @@ from pyguard_kernels.guarding.compiled import checking_graphs
 from pyguard_kernels.guarding.distributions import explaining_distributions
 from pyguard_kernels.guarding.errors import require_live_context
 from pyguard_kernels.guarding.samples import naming_samples
-from pyguard_kernels.guarding.state import Options
+from pyguard_kernels.guarding.state import GuardOptions
 from pyguard_kernels.runtime import deferral, site
 
 _lock = threading.Lock()
-_open: list[Options] = []  # the last one opened is in force
+_open: list[GuardOptions] = []  # the last one opened is in force
 
 
 def open_until_exit() -> ExitStack:
@@ -60,7 +60,7 @@ def guard(
             raise TypeError(f"guard: {name} must be True or False, not {flag!r}")
     require_live_context()
     with ExitStack() as stack:
-        stack.enter_context(_in_force(Options(fuse, keep_compiled)))
+        stack.enter_context(_in_force(GuardOptions(fuse, keep_compiled)))
         stack.enter_context(naming_samples())
         stack.enter_context(explaining_distributions())
         if not keep_compiled:
@@ -109,7 +109,7 @@ def disable() -> None:
 
 
 @contextmanager
-def _in_force(options: Options) -> Iterator[None]:
+def _in_force(options: GuardOptions) -> Iterator[None]:
     with _lock:
         overrides.install()
         _open.append(options)

@@ -13,7 +13,7 @@ from pyguard_kernels.ops.fused import Operands, Outputs
 from pyguard_kernels.ops.labels import soft_target_rule
 from pyguard_kernels.ops.pointwise import PointwiseLoss, Term
 from pyguard_kernels.runtime.casts import refuse_dtype
-from pyguard_kernels.runtime.dispatch import enforce, verify
+from pyguard_kernels.runtime.dispatch import enforce, enforce_with_verdict
 from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import is_dtensor
 from pyguard_kernels.runtime.site import locate
@@ -115,7 +115,7 @@ def _loss(operands: Operands, from_logits: bool, reduction: str, allow_nonfinite
         _broadcast(op, "pos_weight", pos_weight, input),
     )
     dtype = target.dtype if from_logits and target.is_floating_point() else input.dtype
-    options = Options(
+    options = BinaryOptions(
         from_logits,
         fusing.REDUCTIONS.index(reduction),
         allow_nonfinite,
@@ -133,7 +133,7 @@ def _broadcast(op: str, name: str, weight: Tensor | None, input: Tensor) -> Tens
     return weight.expand(input.shape)
 
 
-class Options(NamedTuple):
+class BinaryOptions(NamedTuple):
     from_logits: bool
     reduction: int
     allow_nonfinite: bool
@@ -141,33 +141,37 @@ class Options(NamedTuple):
 
 
 class FusedBinaryCrossEntropy(PointwiseLoss):
-    name, options = OPS[0], Options
+    name, options = OPS[0], BinaryOptions
     operands = "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight"
 
-    def term(self, options: Options) -> Term:
+    def term(self, options: BinaryOptions) -> Term:
         return _TERMS[int(options.from_logits)]
 
-    def takes_logits(self, options: Options) -> bool:
+    def takes_logits(self, options: BinaryOptions) -> bool:
         return options.from_logits
 
-    def torch_form(self, operands: Operands, options: Options) -> Outputs:
+    def torch_form(self, operands: Operands, options: BinaryOptions) -> Outputs:
         return _torch_loss(operands, options, False)[:1]
 
-    def portable(self, operands: Operands, options: Options) -> Outputs:
+    def portable(self, operands: Operands, options: BinaryOptions) -> Outputs:
         input, target, weight, pos_weight = operands
         rules = self.rules(operands, options)
-        input, input_is_clean = (input, True) if options.from_logits else verify(input, rules[0])
+        input, input_is_clean = (
+            (input, True)
+            if options.from_logits
+            else enforce_with_verdict(input, rules.probabilities)
+        )
         slack = stand_ins.rounding_slack(target.dtype)
-        target_rule = soft_target_rule(OPS[1], slack) if options.from_logits else rules[1]
-        target, target_is_clean = verify(target, target_rule)
+        target_rule = soft_target_rule(OPS[1], slack) if options.from_logits else rules.target
+        target, target_is_clean = enforce_with_verdict(target, target_rule)
         # Ranks may differ in their verdicts, and must not differ in the ops that they run.
         is_clean = input_is_clean and target_is_clean and not is_dtensor(input)
         loss, is_bad = _torch_loss((input, target, weight, pos_weight), options, is_clean)
         loss = loss.to(options.dtype)
         if not options.allow_nonfinite and input.numel():
             if options.from_logits:
-                enforce(input.detach(), rules[4])
-            enforce(loss.detach(), rules[5])
+                enforce(input.detach(), rules.logits)
+            enforce(loss.detach(), rules.loss)
         reduction = fusing.REDUCTIONS[options.reduction]
         return (loss if is_bad is None else stand_ins.poisoned(loss, is_bad, reduction),)
 
@@ -176,7 +180,7 @@ _binary = FusedBinaryCrossEntropy()
 
 
 def _torch_loss(
-    operands: Operands, options: Options, is_clean: bool
+    operands: Operands, options: BinaryOptions, is_clean: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Torch's own in the kernels' precision, and where it needed stand-ins, unless `is_clean`."""
     is_double = any(t is not None and t.dtype == torch.float64 for t in operands)

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.ops import fusing, masks, tensor_types
 from pyguard_kernels.ops.fused_cross_entropy import (
-    Options,
+    CrossEntropyOptions,
     fused_cross_entropy,
     portable_cross_entropy,
 )
@@ -85,7 +85,7 @@ def safe_cross_entropy(
     if not 0.0 <= label_smoothing <= 1.0:
         raise ValueError(f"{op}: label_smoothing must be in [0, 1], and is {label_smoothing}")
     dtype = fusing.autocast_dtype(input, input.dtype)
-    options = Options(
+    options = CrossEntropyOptions(
         ignore_index, label_smoothing, fusing.REDUCTIONS.index(reduction), allow_nonfinite, dtype
     )
 
@@ -99,7 +99,11 @@ def safe_cross_entropy(
 
 
 def _upsampled(
-    input: Tensor, target: Tensor, weight: Tensor | None, options: Options, align_corners: bool
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: CrossEntropyOptions,
+    align_corners: bool,
 ) -> Tensor:
     op = "cross_entropy"
     may_be_probabilities = target.is_floating_point() and input.dim() > 1 and input.size()[1] > 1

@@ -108,9 +108,9 @@ class FusedFocalLoss(PointwiseLoss):
     def portable(self, operands: Operands, options: FocalOptions) -> Outputs:
         input, target = operands
         rules = self.rules(operands, options)
-        target = masks.checked(target, rules[1])
+        target = masks.checked(target, rules.target)
         (loss,) = self.torch_form((input, target), options)
-        masks.require_finite(input, target, loss, rules[1], "inputs")
+        masks.require_finite(input, target, loss, rules.target, "inputs")
         return (loss,)
 
 

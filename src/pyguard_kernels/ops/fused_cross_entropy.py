@@ -25,7 +25,7 @@ from pyguard_kernels.runtime.verdicts import Result
 _OP = "cross_entropy"
 
 
-class Options(NamedTuple):
+class CrossEntropyOptions(NamedTuple):
     ignore_index: int
     label_smoothing: float
     reduction: int
@@ -33,18 +33,24 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the loss
 
 
-class FusedCrossEntropy(FusedLoss[Options]):
-    name, operands, options = _OP, "Tensor input, Tensor target, Tensor? weight", Options
+class FusedCrossEntropy(FusedLoss[CrossEntropyOptions]):
+    name, operands, options = (
+        _OP,
+        "Tensor input, Tensor target, Tensor? weight",
+        CrossEntropyOptions,
+    )
     kept, fingerprints = 1, True
 
-    def allocate(self, operands: Operands, options: Options) -> Outputs:
+    def allocate(self, operands: Operands, options: CrossEntropyOptions) -> Outputs:
         input, target, _ = operands
         shape = target.shape if options.reduction == fusing.UNREDUCED else ()
         size = backend.native.saved_header_size + 2 * target.numel()
         saved = fusing.new_empty(input, (size,), dtype=fusing.real_dtype(input.dtype))
         return fusing.new_empty(input, shape, dtype=options.dtype), saved
 
-    def forward(self, operands: Operands, outputs: Outputs, options: Options) -> Result | None:
+    def forward(
+        self, operands: Operands, outputs: Outputs, options: CrossEntropyOptions
+    ) -> Result | None:
         (input, target, weight), (loss, saved) = operands, outputs
         _, smoothing, reduction, allow_nonfinite, _ = options
         return backend.native.cross_entropy_forward(
@@ -65,7 +71,7 @@ class FusedCrossEntropy(FusedLoss[Options]):
         upstreams: Outputs,
         operands: Operands,
         kept: Outputs,
-        options: Options,
+        options: CrossEntropyOptions,
         gradient: Tensor,
     ) -> Result | None:
         input, target, weight = operands
@@ -81,21 +87,21 @@ class FusedCrossEntropy(FusedLoss[Options]):
             gradient,
         )
 
-    def rules(self, operands: Operands, options: Options) -> tuple[Rule, ...]:
+    def rules(self, operands: Operands, options: CrossEntropyOptions) -> tuple[Rule, ...]:
         """In the order of CrossEntropy::Tensor."""
         origin = "label_smoothing" if options.label_smoothing else ""
         of_logits = Rule(FINITE, 0, 0, None, _OP, "input", "logit", origin)
         of_target = label_rule(_OP, class_count(operands[0]), options.ignore_index)
         return of_target, Rule(FINITE, 0, 0, None, _OP, "weight"), of_logits, of_logits
 
-    def torch_form(self, operands: Operands, options: Options) -> Outputs:
+    def torch_form(self, operands: Operands, options: CrossEntropyOptions) -> Outputs:
         input, target, weight = operands
         labels, _ = ignoring_bad_labels(target, class_count(input), options.ignore_index)
         if options.reduction == fusing.MEAN:
             labels = ignored_if_weightless(labels, weight, options.ignore_index)
         return (torch_cross_entropy(input, labels, weight, options),)
 
-    def portable(self, operands: Operands, options: Options) -> Outputs:
+    def portable(self, operands: Operands, options: CrossEntropyOptions) -> Outputs:
         input, target, weight = operands
         return (portable_cross_entropy(input, target, weight, options),)
 
@@ -104,7 +110,11 @@ fused_cross_entropy = FusedCrossEntropy()
 
 
 def torch_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None, options: Options, reduction: str = ""
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: CrossEntropyOptions,
+    reduction: str = "",
 ) -> Tensor:
     """Torch's own, in the precision that the kernels work in."""
     real = fusing.real_dtype(input.dtype)
@@ -120,7 +130,7 @@ def torch_cross_entropy(
 
 
 def portable_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None, options: Options
+    input: Tensor, target: Tensor, weight: Tensor | None, options: CrossEntropyOptions
 ) -> Tensor:
     reduction = fusing.REDUCTIONS[options.reduction]
     if target.is_floating_point():

@@ -12,10 +12,10 @@ from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.checked import already_checked
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import enforce_with_verdict
 from pyguard_kernels.runtime.failures import as_error
 from pyguard_kernels.runtime.kinds import describe_size, is_wrapper, size_of
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 from pyguard_kernels.runtime.site import locate
 from pyguard_kernels.runtime.torch_private import has_saved_tensor_hooks
 
@@ -85,7 +85,7 @@ def with_checked_labels(
     While the verdict is pending, bad labels are ignored and make the loss NaN.
     """
     classes = class_count(input)
-    target, is_clean = verify(target, label_rule(op, classes, ignore_index))
+    target, is_clean = enforce_with_verdict(target, label_rule(op, classes, ignore_index))
     labels, is_bad = (
         (target.long(), None) if is_clean else ignoring_bad_labels(target, classes, ignore_index)
     )
@@ -93,7 +93,7 @@ def with_checked_labels(
     # A checkpoint would count the tensors of a loss that is dropped, which a deferred pass lacks.
     if is_clean and not is_wrapper(input) and (weight is None or not has_saved_tensor_hooks()):
         loss = already_checked(compute, labels)
-        may_be_empty = reduction == "mean" and examine(loss, _IS_FINITE) is not None
+        may_be_empty = reduction == "mean" and find_offenders(loss, _IS_FINITE) is not None
     else:  # with no weight to mend and no other check, a warning is not worth a second launch
         may_be_empty = weight is not None or inspect is not None
     if may_be_empty and reduction == "mean" and input.numel():

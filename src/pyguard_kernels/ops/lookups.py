@@ -7,7 +7,7 @@ from pyguard_kernels.diagnosis.evidence import WHOLE, Rule
 from pyguard_kernels.ops import stand_ins
 from pyguard_kernels.runtime import arguments, backend, kinds, shards
 from pyguard_kernels.runtime.casts import refuse_dtype, torch_dtype
-from pyguard_kernels.runtime.dispatch import verify
+from pyguard_kernels.runtime.dispatch import enforce_with_verdict
 
 
 def _require_ids(ids: Tensor, rule: Rule) -> None:
@@ -48,7 +48,7 @@ def safe_embedding(
     _require_ids(input, rule)
     # max_norm rewrites rows in place, and an empty table has no row to stand in.
     must_wait = max_norm is not None or rows == 0
-    ids, is_clean = verify(input, rule, must_wait)
+    ids, is_clean = enforce_with_verdict(input, rule, must_wait)
     if ids.dtype not in (torch.int64, torch.int32):
         ids = ids.long()
     if not is_clean:
@@ -97,7 +97,7 @@ def safe_one_hot(
         raise ValueError(f"{op}: num_classes must be positive or -1, and is {num_classes}")
     rule = Rule(WHOLE, 0, num_classes - 1, ignore_index, op, "input", "class")
     _require_ids(tensor, rule)
-    labels, is_clean = verify(tensor, rule)
+    labels, is_clean = enforce_with_verdict(tensor, rule)
     if kinds.is_dtensor(labels):
         return _one_hot_by_comparison(labels.long(), num_classes, ignore_index, dim).to(dtype)
 

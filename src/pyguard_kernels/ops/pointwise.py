@@ -20,6 +20,17 @@ class Term(NamedTuple):
     second: float = 0.0
 
 
+class PointwiseRules(NamedTuple):
+    """In the order of Pointwise::Tensor."""
+
+    probabilities: Rule
+    target: Rule
+    weight: Rule
+    pos_weight: Rule
+    logits: Rule
+    loss: Rule
+
+
 class PointwiseLoss(FusedLoss[Any]):
     """Its operands are an input and a target, then perhaps a weight and a `pos_weight`, all of one
     shape. A target of another shape holds class ids. Its options have `reduction`,
@@ -76,15 +87,14 @@ class PointwiseLoss(FusedLoss[Any]):
             gradient,
         )
 
-    def rules(self, operands: Operands, options: Any) -> tuple[Rule, ...]:
-        """In the order of Pointwise::Tensor."""
+    def rules(self, operands: Operands, options: Any) -> PointwiseRules:
         (op, ignore_index, *_), (input, target) = self.term(options), self.names
         of_target = Rule(RANGE, 0, 1, None, op, target, "target")
         if operands[1].size() != operands[0].size():
             of_target = label_rule(op, operands[0].size()[1], ignore_index, target)
         elif self.takes_logits(options):
             of_target = soft_target_rule(op, 0, ignore_index, target)
-        return (
+        return PointwiseRules(
             Rule(RANGE, 0, 1, None, op, input, "probability"),
             of_target,
             Rule(FINITE, 0, 0, None, op, "weight"),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.runtime import torch_private
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 
 Array: TypeAlias = NDArray[Any]
 Path: TypeAlias = tuple[Any, ...]  # the keys that lead to an array in a sample
@@ -84,7 +84,7 @@ def _of_rows(rows: Array) -> Field:
 
 
 def _nonfinite(array: Array) -> int:
-    facts = examine(array, _IS_FINITE) if array.dtype.kind == "f" else None
+    facts = find_offenders(array, _IS_FINITE) if array.dtype.kind == "f" else None
     return facts.count if facts else 0
 
 

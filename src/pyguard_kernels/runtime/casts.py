@@ -9,7 +9,7 @@ from pyguard_kernels.diagnosis.dtypes import explain_dtype
 from pyguard_kernels.diagnosis.evidence import NO_OVERFLOW, WHOLE, Rule
 from pyguard_kernels.runtime import kinds
 from pyguard_kernels.runtime.failures import as_error
-from pyguard_kernels.runtime.reading import examine, survey
+from pyguard_kernels.runtime.reading import describe_values, find_offenders
 from pyguard_kernels.runtime.site import locate
 
 # The largest doubles that do not round to Inf. Torch rounds to float32 on the way to a 16-bit
@@ -62,14 +62,14 @@ def refuse_dtype(
     """Raises the GuardError for a wrong dtype. `ids` is the rule that class ids must also meet."""
     rule = cast_rule(wanted[0], op, name)
     has_values = not kinds.is_tracing() and not (isinstance(t, torch.Tensor) and t.is_meta)
-    lost = examine(t, rule) if has_values else None
+    lost = find_offenders(t, rule) if has_values else None
     report = explain_dtype(
         rule,
         kinds.dtype_name(torch_dtype(t.dtype, op, name)),
         [kinds.dtype_name(dtype) for dtype in wanted],
-        everything=survey(t) if has_values else None,
+        everything=describe_values(t) if has_values else None,
         lost=lost,
-        bad_ids=(ids, facts) if has_values and ids and (facts := examine(t, ids)) else None,
+        bad_ids=(ids, facts) if has_values and ids and (facts := find_offenders(t, ids)) else None,
         where=locate(),
     )
     raise as_error([report])

@@ -29,11 +29,11 @@ def enforce(t: T, rule: RuleFields) -> T:
             if result is not NotImplemented:
                 settle(result, (rule,))
                 return t
-    checked: T = verify(t, as_rule(rule))[0]
+    checked: T = enforce_with_verdict(t, as_rule(rule))[0]
     return checked
 
 
-def verify(t: Any, rule: Rule, wait: bool = False) -> tuple[Any, bool]:
+def enforce_with_verdict(t: Any, rule: Rule, wait: bool = False) -> tuple[Any, bool]:
     """As `enforce`, and also whether `t` is known to be clean: not while its verdict is pending.
 
     With `wait` a deferred check waits too, so False then means a failure held for other ranks,
@@ -46,7 +46,7 @@ def verify(t: Any, rule: Rule, wait: bool = False) -> tuple[Any, bool]:
                 return _check_op(torch.as_tensor(t), *rule, wait).numpy(), False
         elif kinds.is_dtensor(t):
             rule = renamed(rule, shards.name_of(t, rule.name))
-            return t, verify(shards.local(shards.reduced(t)), rule, wait)[1]
+            return t, enforce_with_verdict(shards.local(shards.reduced(t)), rule, wait)[1]
         elif kinds.is_tracing() or kinds.is_wrapper(t):
             return _check_op(t, *rule, wait), False
     result = scan(t, rule)

@@ -158,13 +158,13 @@ class Ledger:
         with self.lock:
             self._replayed.extend(backend.native.take_replayed())
             while self._replayed:  # kept on the ledger, since a warning may be set to raise
-                ticket, findings, replays, is_gone = self._replayed.popleft()
+                ticket, raw_facts, replays, is_gone = self._replayed.popleft()
                 check = self._captured.pop(ticket, None) if is_gone else self._captured.get(ticket)
                 if check is None:
                     continue
                 rules, site, capturer = check
                 note = "failed", f"in {replays:,} CUDA graph replay(s); this is the first"
-                is_clean = account.note(verdict_of(findings), rules, site, [note])
+                is_clean = account.note(verdict_of(raw_facts), rules, site, [note])
                 if not is_clean and capturer is not account:
                     self._lend(Failures(account.failures.reports[-1:]), capturer)
 

@@ -9,14 +9,14 @@ from pyguard_kernels.runtime import backend, kinds, shards, torch_private
 from pyguard_kernels.runtime.verdicts import Result, Verdict, as_if_on, verdict_of
 
 
-def examine(t: Any, rule: Rule) -> Verdict:
+def find_offenders(t: Any, rule: Rule) -> Verdict:
     """What breaks the rule, or None. It waits for the GPU."""
     return verdict_of(scan(shards.local(t), rule))
 
 
-def survey(t: Any, ignore_index: int | None = None) -> Verdict:
+def describe_values(t: Any, ignore_index: int | None = None) -> Verdict:
     """Facts about every element that is not `ignore_index`; None if there is no such element."""
-    return examine(t, Rule(WHOLE, 1, 0, ignore_index, "survey", "tensor"))
+    return find_offenders(t, Rule(WHOLE, 1, 0, ignore_index, "survey", "tensor"))
 
 
 def scan(t: Any, rule: Rule) -> Result:

@@ -6,8 +6,8 @@ from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.runtime import backend
 
 Ticket: TypeAlias = int  # names a CUDA launch whose verdict has not been read
-Findings: TypeAlias = dict[str, Any]  # the fields of `Facts`, as the extension spells them
-Result: TypeAlias = Ticket | Findings | None  # None is clean
+RawFacts: TypeAlias = dict[str, Any]  # the fields of `Facts`, as the extension spells them
+Result: TypeAlias = Ticket | RawFacts | None  # None is clean
 Verdict: TypeAlias = Facts | None  # None is clean
 
 
@@ -23,8 +23,8 @@ def is_captured(result: Result) -> TypeGuard[Ticket]:
 
 def verdict_of(result: Result) -> Verdict:
     """Waits for a launch. If that is interrupted, its ticket can be read again."""
-    findings = backend.native.take(result) if isinstance(result, int) else result
-    return Facts(**findings) if findings else None
+    raw = backend.native.take(result) if isinstance(result, int) else result
+    return Facts(**raw) if raw else None
 
 
 def as_if_on(device: str, result: Result) -> Result:

@@ -17,7 +17,7 @@ from pyguard_kernels.scanning.settings import Settings, positive, validated
 from pyguard_kernels.scanning.tally import Tally
 from pyguard_kernels.scanning.targets import Target
 from pyguard_kernels.scanning.views.text import skipped_lines
-from pyguard_kernels.scanning.walk import Skipped
+from pyguard_kernels.scanning.walk import SkippedFiles
 
 
 def scan(
@@ -154,7 +154,7 @@ def _collect(
                 advance()
     except KeyboardInterrupt:
         interrupted = True
-    unit, skipped = ("file", files.skipped) if files else ("sample", Skipped())
+    unit, skipped = ("file", files.skipped) if files else ("sample", SkippedFiles())
     return conclude(tally, unit, total, skipped, limit, interrupted)
 
 

@@ -12,14 +12,14 @@ from pyguard_kernels.scanning.result import ScanResult
 from pyguard_kernels.scanning.sources import source_order
 from pyguard_kernels.scanning.summary import BadSample
 from pyguard_kernels.scanning.tally import Tally
-from pyguard_kernels.scanning.walk import Skipped
+from pyguard_kernels.scanning.walk import SkippedFiles
 
 
 def conclude(
     tally: Tally,
     unit: str,
     total: int | None,
-    skipped: Skipped,
+    skipped: SkippedFiles,
     limit: int | None,
     interrupted: bool,
 ) -> ScanResult:

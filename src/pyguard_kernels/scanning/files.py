@@ -13,7 +13,7 @@ from pyguard_kernels.scanning.names import is_input_name, is_label_name
 from pyguard_kernels.scanning.pairs import Images, under_any
 from pyguard_kernels.scanning.sources import Unreadable
 from pyguard_kernels.scanning.tally import Naming, Tally
-from pyguard_kernels.scanning.walk import Skipped, Walk
+from pyguard_kernels.scanning.walk import SkippedFiles, Walk
 
 _MOST_WORKERS = 8  # by default: each holds a decoded mask
 
@@ -26,7 +26,7 @@ class MaskFiles:
         apart = [folder for folder in images if not any(map(under_any([folder]), paths))]
         self._walk = Walk(paths, glob, under_any(apart))
         self._endings = Endings()
-        self.skipped = Skipped()
+        self.skipped = SkippedFiles()
         self.count = 0
         for found in self._walk.files(self.skipped):
             self.count += 1

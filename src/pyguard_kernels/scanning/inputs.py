@@ -12,7 +12,7 @@ from PIL import Image
 
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, Rule
 from pyguard_kernels.diagnosis.numbers import show, show_element
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 from pyguard_kernels.scanning.names import is_input_name
 from pyguard_kernels.scanning.readers.mask import Shape
 from pyguard_kernels.scanning.sizes import are_alike, is_scaled_down, show_size
@@ -80,7 +80,7 @@ def _nonfinite(name: str, value: Any) -> str | None:
     if numbers.dtype.kind not in "fc":
         return None
     is_additive_mask = "mask" in name or "bias" in name
-    facts = examine(
+    facts = find_offenders(
         abs(numbers) if numbers.dtype.kind == "c" else numbers,
         _IS_FINITE_OR_MASKED if is_additive_mask else _IS_FINITE,
     )

@@ -11,7 +11,7 @@ import numpy as np
 from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Number, Role, Rule
 from pyguard_kernels.diagnosis.hints.ids import TORCH_IGNORE, VOID
 from pyguard_kernels.runtime import arguments
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 from pyguard_kernels.scanning.values import Array, array_of, as_key, is_among
 
 _LARGEST_CLASS = 2**31 - 1  # when the number of classes is not given
@@ -51,10 +51,12 @@ class Settings:
         """The kernels' verdict on mapped labels. Those that are let through count as class 0."""
         if self.let_through:  # a kernel takes only one such value
             labels = np.where(is_among(labels, self.let_through), labels.dtype.type(0), labels)
-        return examine(labels, self._bounds)
+        return find_offenders(labels, self._bounds)
 
     def rejects(self, value: Number) -> bool:
-        return value not in self.let_through and bool(examine(array_of([value]), self._bounds))
+        return value not in self.let_through and bool(
+            find_offenders(array_of([value]), self._bounds)
+        )
 
     @cached_property
     def let_through(self) -> tuple[Number, ...]:

@@ -14,7 +14,7 @@ from pyguard_kernels.scanning.preview import Preview
 from pyguard_kernels.scanning.settings import Settings
 from pyguard_kernels.scanning.sources import Source, Unreadable, name_of
 from pyguard_kernels.scanning.tally import Group
-from pyguard_kernels.scanning.walk import Skipped
+from pyguard_kernels.scanning.walk import SkippedFiles
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Summary:
     interrupted: bool
     bad: list[BadSample]
     unreadable: list[Unreadable]
-    skipped: Skipped
+    skipped: SkippedFiles
     findings: list[Finding]
     histogram: dict[Number, int]
     unlisted: int

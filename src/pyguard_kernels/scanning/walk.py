@@ -28,7 +28,7 @@ _ROW_OF_NUMBERS = re.compile(rb'[ \t"]*(?:-?[\d.]+(?:[eE][-+]?\d+)?[ \t,;"]+){4}
 
 
 @dataclass
-class Skipped:
+class SkippedFiles:
     """By reason: how many files were passed over, and the names of the first thousand."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -49,9 +49,11 @@ class Walk:
     ) -> None:
         self.roots, self._glob, self._is_image = _outermost(paths), glob, is_image
 
-    def files(self, skipped: Skipped | None = None) -> Iterator[str | Unreadable]:
+    def files(self, skipped: SkippedFiles | None = None) -> Iterator[str | Unreadable]:
         for root in self.roots:
-            below = _files_in(root, skipped or Skipped(), ()) if os.path.isdir(root) else [root]
+            below = (
+                _files_in(root, skipped or SkippedFiles(), ()) if os.path.isdir(root) else [root]
+            )
             for found in below:
                 if isinstance(found, Unreadable) or not (reason := self._reason_to_skip(found)):
                     yield found
@@ -95,7 +97,9 @@ def _without_reader(path: str) -> str:
     return NO_READER if b"\0" in start or is_table else NOT_A_MASK
 
 
-def _files_in(folder: str, skipped: Skipped, above: tuple[str, ...]) -> Iterator[str | Unreadable]:
+def _files_in(
+    folder: str, skipped: SkippedFiles, above: tuple[str, ...]
+) -> Iterator[str | Unreadable]:
     real = os.path.realpath(folder)
     if real in above:
         skipped.add(folder, "a link back to a folder above it")

@@ -17,7 +17,7 @@ from pyguard_kernels.diagnosis.report import Report
 from pyguard_kernels.runtime import failures, gradients, pending, recovery, torch_private
 from pyguard_kernels.runtime.accounts import Account
 from pyguard_kernels.runtime.ledger import ledger
-from pyguard_kernels.runtime.reading import examine
+from pyguard_kernels.runtime.reading import find_offenders
 from pyguard_kernels.runtime.site import locate
 from pyguard_kernels.watching.steps import IS_FINITE, floats_in, is_float
 
@@ -67,7 +67,7 @@ def _memory_of(value: Any) -> set[int]:
 
 
 def _facts_of(t: Tensor | None) -> Facts | None:
-    return examine(t, IS_FINITE) if is_float(t) else None
+    return find_offenders(t, IS_FINITE) if is_float(t) else None
 
 
 def _fail(bad: BadGradient) -> None:

@@ -17,7 +17,7 @@ from pyguard_kernels.guarding.readable import is_readable
 from pyguard_kernels.runtime import failures, kinds, torch_private
 from pyguard_kernels.runtime.dispatch import enforce
 from pyguard_kernels.runtime.pending import holds_failure_of
-from pyguard_kernels.runtime.reading import examine, survey
+from pyguard_kernels.runtime.reading import describe_values, find_offenders
 from pyguard_kernels.runtime.site import locate, module_path
 from pyguard_kernels.watching import catalogue
 from pyguard_kernels.watching.steps import IS_FINITE, Arguments, Given, Sources, Step
@@ -104,7 +104,7 @@ def _carrier(step: Step, is_nan: bool) -> tuple[Step | None, Given | None, Facts
     for given in step.arguments.tensors:
         t, facts = given.unchanged(), None
         if t is not None:
-            facts = examine(t, IS_FINITE) if t.dtype in kinds.FLOATS else None
+            facts = find_offenders(t, IS_FINITE) if t.dtype in kinds.FLOATS else None
             if not facts or not (facts.nan if is_nan else facts.count > facts.nan):
                 continue
         if source := _first_with(given.sources, is_nan):
@@ -129,7 +129,8 @@ def _sighting(step: Step, given: Given, facts: Facts) -> Sighting:
         for name, t in (*model.named_parameters(), *model.named_buffers()):
             if given.tensor is not None and _shares_memory(t, given.tensor):
                 kind = "parameter" if isinstance(t, Parameter) else "buffer"
-                return seen._replace(name=name, kind=kind, facts=examine(t, IS_FINITE) or facts)  # type: ignore[arg-type]
+                facts = find_offenders(t, IS_FINITE) or facts
+                return seen._replace(name=name, kind=kind, facts=facts)  # type: ignore[arg-type]
     return seen._replace(kind="parameter") if isinstance(given.tensor, Parameter) else seen
 
 
@@ -184,18 +185,18 @@ def _with_a_nan_first(op: str, arguments: Arguments, facts: Facts) -> Facts:
     if not facts.nan or any(map(math.isnan, facts.values)) or any(o is None for o in operands):
         return facts
     function = getattr(torch, op, None)
-    nans = function and examine(function(*operands), _IS_NO_NAN)
+    nans = function and find_offenders(function(*operands), _IS_NO_NAN)
     return replace(facts, positions=nans.positions, values=nans.values) if nans else facts
 
 
 def _operand(name: str, t: Tensor, at: Position | None, shape: tuple[int, ...]) -> Operand:
     operand = Operand(name, tuple(t.shape), kinds.dtype_name(t.dtype))
-    if t.dtype not in kinds.FLOATS + kinds.INTEGERS or not (whole := survey(t)):
+    if t.dtype not in kinds.FLOATS + kinds.INTEGERS or not (whole := describe_values(t)):
         return operand
     if whole.lowest is not None and whole.highest is not None and t.dtype != torch.bool:
         operand = replace(operand, ends=(whole.lowest, whole.highest))
     if t.dtype in kinds.FLOATS:
-        operand = replace(operand, bad=examine(t, IS_FINITE))
+        operand = replace(operand, bad=find_offenders(t, IS_FINITE))
     sizes = list(zip(t.shape[::-1], shape[::-1], strict=False))
     if at is None or t.dim() > len(shape) or any(own not in (1, full) for own, full in sizes):
         return operand

@@ -13,7 +13,7 @@ from pyguard_kernels.scanning.readers.images import GREY_GIF
 from pyguard_kernels.scanning.settings import Settings
 from pyguard_kernels.scanning.sources import source_order
 from pyguard_kernels.scanning.tally import Group
-from pyguard_kernels.scanning.walk import NO_READER, Skipped
+from pyguard_kernels.scanning.walk import NO_READER, SkippedFiles
 
 
 def formats(kind: Kind) -> Iterator[Finding]:
@@ -35,7 +35,7 @@ def formats(kind: Kind) -> Iterator[Finding]:
         yield Finding("help", "arrays_left_out", text + (", ..." if left_out[8:] else "."))
 
 
-def files_not_read(skipped: Skipped) -> Iterator[Finding]:
+def files_not_read(skipped: SkippedFiles) -> Iterator[Finding]:
     if count := skipped.counts[NO_READER]:
         text = (
             f"{count:,} of the files may hold labels, in a format that the scan cannot read. Scan "

@@ -14,7 +14,7 @@ from pyguard_kernels.scanning.kinds import glob_of
 from pyguard_kernels.scanning.sources import Source, name_of, printable
 from pyguard_kernels.scanning.summary import BadSample, Summary
 from pyguard_kernels.scanning.tally import Group
-from pyguard_kernels.scanning.walk import NO_READER, NOT_A_MASK, Skipped
+from pyguard_kernels.scanning.walk import NO_READER, NOT_A_MASK, SkippedFiles
 
 Spelling = Callable[[Mapping[str, Any]], str]
 
@@ -134,7 +134,7 @@ def some_names(sources: Sequence[Source], count: int | None = None) -> str:
     return ", ".join(map(name_of, sources[:_NAMED])) + (f" and {rest:,} more" if rest else "")
 
 
-def skipped_lines(skipped: Skipped) -> list[str]:
+def skipped_lines(skipped: SkippedFiles) -> list[str]:
     lines = [
         f"skipped {count:,} ({reason}): {some_names(sorted(skipped.names[reason]), count)}"
         for reason, count in sorted(skipped.counts.items())
