@@ -15,7 +15,7 @@ from buildkit.native import compiler, linker_flags
 from buildkit.toolkit import Toolkit
 
 _OLDEST_GCC = 9  # __builtin_convertvector
-_OLDEST_CLANG = 10
+_OLDEST_CLANG = 11  # `!` on a vector
 _IS_RECENT = f"""
 #if defined(__clang__) ? __clang_major__ < {_OLDEST_CLANG} : __GNUC__ < {_OLDEST_GCC}
 #error too old
