@@ -47,8 +47,9 @@ def resize(
 
 def plain_dice(x: Tensor, labels: Tensor) -> Tensor:
     """With the one-hot mask as a comparison, which a compiler need not store."""
-    log_p, space = x.float().log_softmax(1), (2, 3, 4)
-    p, y = log_p.exp(), labels == torch.arange(x.shape[1], device=x.device).view(-1, 1, 1, 1)
+    log_p, space = x.float().log_softmax(1), tuple(range(2, x.dim()))
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * len(space))
+    p, y = log_p.exp(), labels == classes
     scores = (2 * (p * y).sum(space) + 1e-5) / (p.sum(space) + y.sum(space) + 1e-5)
     return 1 - scores.mean() + F.nll_loss(log_p, labels[:, 0])
 
