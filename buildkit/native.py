@@ -21,7 +21,10 @@ _X86_ISAS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
 _FLAGS = ["-std=c++17", "-O3", "-DNDEBUG"]
-_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]  # GCC leaves exp's long chains end to end
+_GCC_KERNEL_FLAGS = [
+    *("-fschedule-insns", "-fsched-pressure"),  # or exp's long chains are left end to end
+    "--param=vect-epilogues-nomask=0",  # or each loop is compiled again at half the width
+]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 _WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi", "-Wno-unknown-pragmas"]
 
@@ -54,7 +57,7 @@ class Build:
         self._csrc = csrc
         self.folder.mkdir(parents=True, exist_ok=True)
         self._compiler = compiler()
-        self._flags = [*flags, *([] if is_clang() else ["-fopenmp"])]
+        self._flags = list(flags)
         self._objects: list[str] = []
         self._steps = [
             "rule compile\n  command = $line -MD -MF $out.d -c $in -o $out",
@@ -75,6 +78,14 @@ class Build:
         for source in sorted(sources):
             self._add(source, variant, [*line, f"-I{self._csrc}", "-x", "c++"])
 
+    def add_bindings(self, sources: Iterable[Path], flags: Sequence[str]) -> None:
+        """As one file, since most of the time that each would take goes to pybind11's headers."""
+        joined = self.folder / "bindings.cpp"
+        text = "".join(f'#include "{path.relative_to(self._csrc)}"\n' for path in sorted(sources))
+        if not joined.exists() or joined.read_text() != text:
+            joined.write_text(text)
+        self.add_cpp([joined], flags)
+
     def add_cpu(self, baseline_only: bool = False) -> None:
         wider = {} if baseline_only or platform.machine() != "x86_64" else _X86_ISAS
         self.add_cpp((self._csrc / "cpu").glob("*.cpp"), ["-DPG_X86_ISAS"] if wider else [])
@@ -83,7 +94,7 @@ class Build:
                 *flags,
                 f"-DPG_ISA={isa}",
                 "-ffp-contract=fast",
-                *([] if is_clang() else _INTERLEAVE),
+                *([] if is_clang() else _GCC_KERNEL_FLAGS),
             ]
             self.add_cpp((self._csrc / "cpu" / "simd").glob("*.cpp"), flags, f".{isa}")
 
@@ -155,7 +166,7 @@ def _dlpack_header() -> Path:
 def build_extension(folder: Path, toolkit: Toolkit | None, flags: Sequence[str] = ()) -> Path:
     build = Build(folder, flags)
     cuda = (toolkit.version, " ".join(toolkit.architectures())) if toolkit else ()
-    build.add_cpp((CSRC / "python").glob("*.cpp"), build.binding_flags("_native", *cuda))
+    build.add_bindings((CSRC / "python").glob("*.cpp"), build.binding_flags("_native", *cuda))
     build.add_cpu()
     if toolkit:
         build.add_cuda(toolkit)

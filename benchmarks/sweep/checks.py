@@ -44,10 +44,9 @@ CHECKS: dict[str, tuple[torch.dtype, Callable[[Any], object], Callable[[Any], ob
 }
 
 
-def asserted_labels(t: torch.Tensor) -> torch.Tensor:
-    """The idiom that compiles whole."""
-    torch._assert_async((((t >= 0) & (t < 19)) | (t == 255)).all())
-    return t
+def are_labels(t: torch.Tensor) -> torch.Tensor:
+    """The idiom, as it compiles whole."""
+    return (((t >= 0) & (t < 19)) | (t == 255)).all()
 
 
 def check(device: str, which: str, layout: str, way: str, name: str) -> Case:
@@ -60,7 +59,8 @@ def check(device: str, which: str, layout: str, way: str, name: str) -> Case:
     if way == "compiled":
         torch.compiler.reset()
         ours = torch.compile(lambda t, ours=ours: ours(t), fullgraph=True, dynamic=False)
-        peers["compiled"] = partial(torch.compile(asserted_labels, dynamic=False), t)
+        theirs = torch.compile(are_labels, dynamic=False)
+        peers["compiled"] = lambda: theirs(t).item()
     return Case(name, partial(ours, t), peers, moved)
 
 

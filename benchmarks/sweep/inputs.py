@@ -30,10 +30,7 @@ def last(t: torch.Tensor) -> torch.Tensor:
 
 LOGITS: dict[str, Callable[[Make], torch.Tensor]] = {
     **{f"rows, C={c}": partial(lambda c, make: make(300_007, c), c) for c in (1, 2, 3, 5, 7, 11)},
-    **{
-        f"planes, C={c}": partial(lambda c, make: make(3, c, 331, 337), c)
-        for c in (1, 2, 3, 4, 6, 7)
-    },
+    **{f"planes, C={c}": partial(lambda c, make: make(3, c, 331, 337), c) for c in range(1, 8)},
     "rows, C=17": lambda make: make(30_011, 17),
     "rows, C=101": lambda make: make(5003, 101),
     "rows, C=1009": lambda make: make(307, 1009),

@@ -162,6 +162,6 @@ def cases(device: str) -> Cases:
     for source, chosen in ("logits", MASKS), ("ids", some[:2]), ("resized", ["by 4.7", "3-D"]):
         for layout in chosen:
             yield (
-                f"confusion matrix, {source}, {layout}",
+                f"confusion of {source}, {layout}",
                 partial(confusion, device, layout, source),
             )

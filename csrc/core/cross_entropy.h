@@ -18,6 +18,9 @@ struct ClassScores {
   PG_INLINE bool has_adjacent_positions() const {
     return rows.layout.stride[0] == format_of(rows.dtype).bytes;
   }
+  PG_INLINE Operand plane(int c) const {
+    return {rows.data + c * class_stride, rows.dtype, rows.layout};
+  }
   // By its row-major position in the whole tensor.
   static PG_INLINE const char* element(const Operand& rows, int64_t class_stride, int64_t position,
                                        int classes, int64_t per_item) {
@@ -52,12 +55,17 @@ struct CrossEntropy {
   const void* weight;  // `classes` Reals, or null
   double label_smoothing;
   // Reals for the backward pass: a header, each position's max, then each position's log-sum. A
-  // log-sum is never negative, so its sign bit marks the positions whose loss is not finite.
+  // log-sum is never negative, so its sign bit marks the positions whose loss is not finite. With
+  // two classes, the CPU fills only the header.
   void* saved;
   LossOutput loss;  // in the backward pass, the gradient of the loss
 
-  // The header's spare place keeps what follows it aligned to 16 bytes.
-  enum Header { kDenominator, kTotalWeight, kFingerprint, kHeaderSize = 4 };
+  // Its size keeps what follows aligned to 16 bytes. kTurn is 0 if positions were walked row-major.
+  enum Header { kDenominator, kTotalWeight, kFingerprint, kTurn, kHeaderSize };
+
+  PG_INLINE char* saved_at(int64_t place) const {
+    return static_cast<char*>(saved) + place * format_of(real_dtype()).bytes;
+  }
 
   template <class Real>
   PG_INLINE Real* maxima() const {
@@ -94,10 +102,10 @@ struct CrossEntropy {
   // A stored label as a class, kIgnoredLabel or kBadLabel. Only a class is ever used as an address.
   template <class T>
   static PG_INLINE int classify(T stored, int classes, uint64_t ignore_mask, uint64_t ignore_bits) {
-    const uint64_t value = static_cast<int64_t>(stored);
-    return (value & ignore_mask) == ignore_bits ? kIgnoredLabel
-           : value < uint64_t(classes)          ? int(value)
-                                                : kBadLabel;
+    using Bits = Unsigned<sizeof(T) == 8 ? 8 : 4>;
+    const Bits value = static_cast<std::make_signed_t<Bits>>(stored);
+    const int label = value < Bits(classes) ? int(value) : kBadLabel;
+    return (value & Bits(ignore_mask)) == Bits(ignore_bits) ? kIgnoredLabel : label;
   }
 
   template <class T>
@@ -129,6 +137,10 @@ struct CrossEntropy {
     for (int64_t c = first; c < classes; c += step)
       sum += load_real<double>(weight_address(c), real_dtype());
     return sum;
+  }
+
+  static PG_INLINE uint32_t suspects(bool has_bad_label, bool has_bad_loss) {
+    return uint32_t{has_bad_label} << kTarget | uint32_t{has_bad_loss} << kLogits;
   }
 
   PG_INLINE bool may_be_empty() const { return true; }
@@ -222,10 +234,6 @@ struct CrossEntropy {
   }
 
  private:
-  PG_INLINE char* saved_at(int64_t place) const {
-    return static_cast<char*>(saved) + place * format_of(real_dtype()).bytes;
-  }
-
   PG_INLINE double denominator(const Totals& totals) const {
     return loss.reduction == Reduction::kMean ? totals.weight : 1;
   }

@@ -8,6 +8,9 @@
 //   logits<kFirst>(c), targets(c)  Slots; each class is read with kFirst exactly once
 //   add_sums(c, sums), write(c, gradient)
 //
+// A CPU tile is a copy in the cache, so the softmax finds its max first, and then writes each
+// exp(logit - max) over its logit. That takes one exp for each logit, where CUDA takes over two.
+//
 // With p the probability, the sums' gradient reaches p as g = dI y + dP + 2 dQ p. Through a softmax
 // that is p (g - sum_k p_k g_k), and through a sigmoid p (1 - p) g.
 #pragma once
@@ -34,8 +37,9 @@ struct Slots {
 // What a head's gradient needs of a position besides its logits. Only the softmax fills `norm`.
 template <class V>
 struct Norm {
-  V max, log_sum;
-  V dot;  // sum_k p_k g_k
+  V max;
+  V divisor;  // the log of the sum or, where the tile keeps the terms, its inverse
+  V dot;      // sum_k p_k g_k
 };
 
 // The first two are 0 at a position that is not counted. A loss that is not finite means a bad
@@ -54,7 +58,7 @@ struct ClassSums {
     at[kIntersection] += probability * target;
     at[kPredicted] += probability;
     at[kPredictedSquared] += probability * probability;
-    at[kTargeted] += squares_target ? target * target : target;
+    at[kTargeted] += splat<V>(squares_target) != 0 ? target * target : target;
   }
 };
 
@@ -100,27 +104,44 @@ PG_INLINE V one_where(Mask mask) {
 template <class Real, class V, class Bits, class Math>
 class SoftmaxHead {
   using Softmax = RunningSoftmax<V, Math, true>;
+  static constexpr bool kKeepsTerms = !std::is_same_v<V, Real>;
 
  public:
   static constexpr bool kHasNorm = true;
 
   PG_INLINE explicit SoftmaxHead(const Segmentation& problem)
-      : problem_(problem), smooths_(problem.smooths()), smoothing_(problem.smoothing<Real>()) {}
+      : problem_(problem),
+        smooths_(problem.smooths()),
+        has_sums_(problem.sums),
+        smoothing_(problem.smoothing<Real>()) {}
+
+  // Calls visit(head), inlined for each usual set of options, so that gradient() has no branch.
+  template <class Visitor>
+  PG_HOST_INLINE void specialised(Visitor&& visit) const {
+    SoftmaxHead head = *this;
+    if (smooths_) return visit(head);
+    head.smooths_ = false;
+    head.has_sums_ = true;
+    if (has_sums_) return visit(head);
+    head.has_sums_ = false;
+    visit(head);
+  }
 
   PG_ANY_CALLER
   template <class Tile>
   PG_INLINE Scores<V> forward(Tile& tile) const {
-    Slots<Softmax> softmax = start();
+    Slots<Softmax> softmax = start(tile);
     Slots<V> label_logit{};
     for_each_group<Tile::kGroup>(0, problem_.classes, [&](int first, auto size) PG_LAMBDA {
       constexpr int kSize = decltype(size)::value;
-      V logits[kSlots][kSize];
+      V logits[kSlots][kSize], terms[kSlots][kSize];
       read(tile, first, logits);
       PG_EACH_SLOT(k) {
-        softmax[k].raise(highest(logits[k]));
-        softmax[k].add_all(logits[k]);
+        if constexpr (!kKeepsTerms) softmax[k].raise(highest(logits[k]));
+        softmax[k].add_all(logits[k], terms[k]);
         pick_label(tile.label[k] - Real(first), logits[k], label_logit[k]);
       }
+      keep(tile, first, terms);
       if (!smooths_) return;
       PG_UNROLL
       for (int i = 0; i < kSize; ++i) {
@@ -131,9 +152,11 @@ class SoftmaxHead {
     Scores<V> scores;
     Slots<V> log_sum;
     PG_EACH_SLOT(k) {
+      log_sum[k] = softmax[k].log_sum();
+      scores.norms[k] = {softmax[k].max, kKeepsTerms ? softmax[k].inverse_sum() : log_sum[k], V{}};
+    }
+    PG_EACH_SLOT(k) {
       const Softmax& state = softmax[k];
-      log_sum[k] = state.log_sum();
-      scores.norms[k] = {state.max, log_sum[k], V{}};
       const V loss = !problem_.wants_loss ? 0 * log_sum[k]
                      : smooths_ ? state.loss(log_sum[k], label_logit[k], tile.weight[k], smoothing_)
                                 : state.plain_loss(log_sum[k], label_logit[k], tile.weight[k]);
@@ -146,7 +169,7 @@ class SoftmaxHead {
       const Slots<V> logits = tile.template logits<false>(c);
       ClassSums<V> sums{};
       PG_EACH_SLOT(k) {
-        const V probability = Math::exp_nonpositive((logits[k] - softmax[k].max) - log_sum[k]);
+        const V probability = probability_of(logits[k], scores.norms[k]);
         sums.add(tile.label[k] >= 0 ? probability : V{}, one_where<V>(tile.label[k] == Real(c)),
                  false);
       }
@@ -159,28 +182,28 @@ class SoftmaxHead {
   PG_ANY_CALLER
   template <class Tile>
   PG_INLINE Slots<Norm<V>> norms(Tile& tile, int item) const {
-    Slots<Softmax> softmax = start();
+    Slots<Softmax> softmax = start(tile);
     Slots<V> linear{}, quadratic{};
     for_each_group<Tile::kGroup>(0, problem_.classes, [&](int first, auto size) PG_LAMBDA {
       constexpr int kSize = decltype(size)::value;
-      V logits[kSlots][kSize];
+      V logits[kSlots][kSize], terms[kSlots][kSize];
       read(tile, first, logits);
       PG_EACH_SLOT(k) {
-        const V scale = softmax[k].raise(highest(logits[k]));
-        linear[k] *= scale;
-        quadratic[k] *= scale * scale;
+        if constexpr (!kKeepsTerms) {
+          const V scale = softmax[k].raise(highest(logits[k]));
+          linear[k] *= scale;
+          quadratic[k] *= scale * scale;
+        }
+        softmax[k].add_all(logits[k], terms[k]);
       }
-      if (!problem_.sums) {
-        PG_EACH_SLOT(k) softmax[k].add_all(logits[k]);
-        return;
-      }
+      keep(tile, first, terms);
+      if (!has_sums_) return;
       PG_UNROLL
       for (int i = 0; i < kSize; ++i) {
         const auto of = SumsGradient<Real>::of(problem_, item, first + i);
         const V of_other = splat<V>(of.of_predicted), of_label = of_other + of.of_intersection;
         PG_EACH_SLOT(k) {
-          const V term = Math::exp_nonpositive(logits[k][i] - softmax[k].max);
-          softmax[k].sum += term;
+          const V term = terms[k][i];
           linear[k] += term * (tile.label[k] == Real(first + i) ? of_label : of_other);
           quadratic[k] += term * term * of.twice_of_squared;
         }
@@ -188,8 +211,9 @@ class SoftmaxHead {
     });
     Slots<Norm<V>> norms;
     PG_EACH_SLOT(k) {
-      const V sum = softmax[k].sum;
-      norms[k] = {softmax[k].max, softmax[k].log_sum(), (linear[k] + quadratic[k] / sum) / sum};
+      const V inverse = softmax[k].inverse_sum();
+      norms[k] = {softmax[k].max, kKeepsTerms ? inverse : softmax[k].log_sum(),
+                  (linear[k] + quadratic[k] * inverse) * inverse};
     }
     return norms;
   }
@@ -197,13 +221,13 @@ class SoftmaxHead {
   // The target is that of a dense mask, which a softmax never has.
   PG_INLINE V gradient(const PositionState<V>& at, const ClassState<Real>& of, V logit, V) const {
     const auto is_label = at.label == of.index;
-    const auto cross_entropy = SoftmaxGradient<V, Math>::of(
-        at.norm.max, at.norm.log_sum, at.upstream, at.weight, total_weight_, smoothing_);
-    const V probability = cross_entropy.probability_of(logit);
+    const auto cross_entropy =
+        SoftmaxGradient<V, Math>::of(V{}, V{}, at.upstream, at.weight, total_weight_, smoothing_);
+    const V probability = probability_of(logit, at.norm);
     const V weight = splat<V>(of.weight);
     V gradient = smooths_ ? cross_entropy.template from<true>(probability, is_label, weight)
                           : cross_entropy.template from<false>(probability, is_label, weight);
-    if (problem_.sums)
+    if (has_sums_)
       gradient += probability * (of.sums.at(probability, one_where<V>(is_label)) - at.norm.dot);
     return at.label >= 0 ? gradient : V{};
   }
@@ -212,10 +236,41 @@ class SoftmaxHead {
   PG_INLINE void set_total_weight(Real total) { total_weight_ = total; }
 
  private:
-  static PG_INLINE Slots<Softmax> start() {
+  PG_ANY_CALLER
+  template <class Tile>
+  PG_INLINE Slots<Softmax> start(Tile& tile) const {
     Slots<Softmax> softmax;
     PG_EACH_SLOT(k) softmax[k] = Softmax::template empty<Real>();
+    if constexpr (kKeepsTerms) {
+      for (int c = 0; c < problem_.classes; ++c) {
+        const Slots<V> logits = tile.template logits<false>(c);
+        PG_EACH_SLOT(k) softmax[k].max = greater(logits[k], softmax[k].max);
+      }
+    }
     return softmax;
+  }
+
+  PG_ANY_CALLER
+  template <class Tile, int kSize>
+  static PG_INLINE void keep([[maybe_unused]] Tile& tile, [[maybe_unused]] int first,
+                             [[maybe_unused]] const V (&terms)[kSlots][kSize]) {
+    if constexpr (kKeepsTerms) {
+      PG_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        Slots<V> of_class;
+        PG_EACH_SLOT(k) of_class[k] = terms[k][i];
+        tile.write(first + i, of_class);
+      }
+    }
+  }
+
+  // From what the tile holds after the first sweep.
+  static PG_INLINE V probability_of(V held, const Norm<V>& norm) {
+    if constexpr (kKeepsTerms) {
+      return held * norm.divisor;
+    } else {
+      return SoftmaxGradient<V, Math>::probability_of(held, norm.max, norm.divisor);
+    }
   }
 
   PG_ANY_CALLER
@@ -243,7 +298,7 @@ class SoftmaxHead {
   }
 
   const Segmentation& problem_;
-  bool smooths_;
+  bool smooths_, has_sums_;
   Smoothing<Real> smoothing_;
   Real total_weight_ = 0;
 };
@@ -256,7 +311,19 @@ class SigmoidHead {
   static constexpr bool kHasNorm = false;
 
   PG_INLINE explicit SigmoidHead(const Segmentation& problem)
-      : problem_(problem), constants_{problem.slack, Real(problem.ignored_value), {}} {}
+      : problem_(problem),
+        is_dense_(problem.is_dense),
+        constants_{problem.slack, problem.is_dense ? Real(problem.ignored_value) : Real(NAN), {}} {}
+
+  // As SoftmaxHead's.
+  template <class Visitor>
+  PG_HOST_INLINE void specialised(Visitor&& visit) const {
+    SigmoidHead head = *this;
+    head.is_dense_ = true;
+    if (is_dense_) return visit(head);
+    head.is_dense_ = false;
+    visit(head);
+  }
 
   // A dense target's bad value makes its position's label kBadLabel.
   PG_ANY_CALLER
@@ -267,24 +334,32 @@ class SigmoidHead {
     PG_NO_UNROLL
     for (int c = 0; c < problem_.classes; ++c) {
       const Slots<V> logits = tile.template logits<true>(c);
-      const Slots<V> dense = problem_.is_dense ? tile.targets(c) : Slots<V>{};
+      const Slots<V> dense = is_dense_ ? tile.targets(c) : Slots<V>{};
       const Real weight = problem_.weight_of<Real>(c);
+      const auto element_at = [&](int k) PG_LAMBDA {
+        return element_of(tile.label[k], Real(c), weight, logits[k], dense[k]);
+      };
       ClassSums<V> sums{};
+      Slots<V> losses;
       PG_EACH_SLOT(k) {
-        const Element element = element_of(tile.label[k], Real(c), weight, logits[k], dense[k]);
+        const Element element = element_at(k);
         const auto counts = is_counted(tile.label[k], element);
         const V probability = Sigmoids<V>::template of<Math>(logits[k]).positive;
-        const V loss = problem_.wants_loss ? LogitTerm::loss(element) : 0 * probability;
-        scores.loss[k] += counts ? loss : V{};
+        losses[k] = 0 * probability;
         scores.weight[k] += one_where<V>(counts);
         faults[k] += one_where<V>(LogitTerm::has_bad_target(element) & !ignores(element));
         sums.add(counts ? probability : V{}, counts ? element.target : V{},
                  problem_.squares_target);
       }
+      if (problem_.wants_loss) {
+        PG_EACH_SLOT(k) losses[k] = LogitTerm::loss(element_at(k));
+      }
+      PG_EACH_SLOT(k) scores.loss[k] += is_counted(tile.label[k], element_at(k)) ? losses[k] : V{};
       if (problem_.sums) tile.add_sums(c, sums);
     }
     PG_EACH_SLOT(k) {
-      tile.label[k] = (faults[k] > 0) & (tile.label[k] >= 0) ? splat<V>(kBadLabel) : tile.label[k];
+      tile.label[k] =
+          ((faults[k] > 0) & (tile.label[k] >= 0)) ? splat<V>(kBadLabel) : tile.label[k];
     }
     return scores;
   }
@@ -302,12 +377,12 @@ class SigmoidHead {
 
  private:
   PG_INLINE Element element_of(V label, Real c, Real weight, V logit, V dense) const {
-    const V target = problem_.is_dense ? dense : one_where<V>(label == c);
+    const V target = is_dense_ ? dense : one_where<V>(label == c);
     return {logit, target, splat<V>(weight), splat<V>(1), constants_};
   }
 
   PG_INLINE auto ignores(const Element& element) const {
-    return element.target == (problem_.is_dense ? constants_.ignored : Real(NAN));
+    return element.target == constants_.ignored;
   }
 
   PG_INLINE auto is_counted(V label, const Element& element) const {
@@ -315,6 +390,7 @@ class SigmoidHead {
   }
 
   const Segmentation& problem_;
+  bool is_dense_;
   TermConstants<Real> constants_;
 };
 
@@ -355,7 +431,7 @@ PG_INLINE Slots<V> predict(const Segmentation& problem, Tile& tile) {
         const V logit = logits[i][k];
         const auto wins = logit > best[k];
         predicted[k] = wins ? splat<V>(Real(first + i)) : predicted[k];
-        best[k] = wins | (logit != logit) ? logit : best[k];  // nothing displaces a NaN
+        best[k] = (wins | (logit != logit)) ? logit : best[k];  // nothing displaces a NaN
       }
     }
   });

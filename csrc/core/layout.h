@@ -37,18 +37,23 @@ struct Layout {
 
   PG_INLINE bool is_flat(int64_t step) const { return ndim == 1 && stride[0] == step; }
 
+  // Whether neighbours in memory are in different rows, as in a transposed tensor.
+  PG_INLINE bool is_crossed() const { return ndim > 1 && stride[1] != 0 && stride[1] < stride[0]; }
+
   // Calls visit(offset, done, length) for each piece of [begin, begin + count) that lies along the
-  // innermost dimension; `done` elements came before it.
+  // innermost dimension; `done` elements came before it. The visitor is inlined once.
   template <class Visitor>
   PG_INLINE void for_each_run(int64_t begin, int64_t count, Visitor&& visit) const {
-    if (ndim == 1) return visit(begin * stride[0], int64_t{0}, count);
-    int64_t column = begin % size[0];
-    int64_t row = begin / size[0] % size[1];
-    int64_t row_start = offset(begin - column);
+    int64_t column = begin, row = 0, row_start = 0;
+    if (ndim > 1) {
+      column = begin % size[0];
+      row = begin / size[0] % size[1];
+      row_start = offset(begin - column);
+    }
     for (int64_t done = 0; done < count; column = 0) {
-      const int64_t length = lesser(size[0] - column, count - done);
+      const int64_t length = ndim > 1 ? lesser(size[0] - column, count - done) : count;
       visit(row_start + column * stride[0], done, length);
-      done += length;
+      if ((done += length) == count) return;
       row_start += stride[1];
       if (++row == size[1]) {
         row = 0;

@@ -27,7 +27,8 @@ struct Checked {
   template <class E>
   static PG_INLINE auto is_invalid(const E& e) {
     if constexpr (!Term::kTakesLogits) {
-      return Term::has_bad_target(e) | E::is_not_probability(e.input);
+      const auto is_bad_input = E::is_not_probability(e.input);
+      return Term::has_bad_target(e) | is_bad_input;
     } else if constexpr (Term::kIgnores) {
       return Term::has_bad_target(e) & !is_ignored(e);
     } else {
@@ -65,7 +66,8 @@ struct Checked {
   }
 };
 
-// All operands are broadcast to one shape and walked in the input's memory order.
+// All operands are broadcast to one shape and walked in one order, as a rule the input's memory
+// order.
 struct Pointwise {
   enum Tensor { kInput, kTarget, kWeight, kExtra, kLogits, kLoss };
 

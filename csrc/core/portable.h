@@ -15,6 +15,7 @@
 #define PG_INLINE inline __attribute__((always_inline))
 #endif
 #define PG_HOST_INLINE inline __attribute__((always_inline))
+#define PG_NO_INLINE __attribute__((noinline))
 #define PG_LAMBDA __attribute__((always_inline))
 
 #ifdef __CUDA_ARCH__

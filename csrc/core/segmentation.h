@@ -70,7 +70,7 @@ struct Segmentation : CrossEntropy {
       return CrossEntropy::classify(stored, classes, valid.ignore_mask, valid.ignore_bits);
     } else {
       const RealOf<T> value = stored;
-      const int whole = (value >= 0) & (value < classes) ? value : 0;
+      const int whole = ((value >= 0) & (value < classes)) ? value : 0;
       return value == RealOf<T>(ignored) ? kIgnoredLabel : whole == value ? whole : kBadLabel;
     }
   }

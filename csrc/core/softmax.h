@@ -45,19 +45,27 @@ struct RunningSoftmax {
 
   PG_INLINE void add(V logit) { sum += Math::exp_nonpositive(logit - max); }
 
-  // Summed in pairs first, so that small terms are not rounded away one by one.
+  // It leaves each exp(logit - max) in `terms`.
   template <int kCount>
-  PG_INLINE void add_all(const V (&logits)[kCount]) {
-    sum += sum_of_exponentials<kCount>(logits);
+  PG_INLINE void add_all(const V (&logits)[kCount], V (&terms)[kCount]) {
+    sum += sum_of_exponentials<kCount>(logits, terms);
   }
 
   template <int kCount>
-  PG_INLINE V sum_of_exponentials(const V* logits) const {
+  PG_INLINE void add_all(const V (&logits)[kCount]) {
+    V terms[kCount];
+    add_all(logits, terms);
+  }
+
+  // Summed in pairs first, so that small terms are not rounded away one by one.
+  template <int kCount>
+  PG_INLINE V sum_of_exponentials(const V* logits, V* terms) const {
     if constexpr (kCount == 1) {
-      return Math::exp_nonpositive(*logits - max);
+      return *terms = Math::exp_nonpositive(*logits - max);
     } else {
-      return sum_of_exponentials<kCount / 2>(logits) +
-             sum_of_exponentials<kCount - kCount / 2>(logits + kCount / 2);
+      constexpr int kHalf = kCount / 2;
+      return sum_of_exponentials<kHalf>(logits, terms) +
+             sum_of_exponentials<kCount - kHalf>(logits + kHalf, terms + kHalf);
     }
   }
 
@@ -78,6 +86,7 @@ struct RunningSoftmax {
 
   // The sum is at least 1, unless the row is all -inf or holds a NaN or +inf.
   PG_INLINE V log_sum() const { return sum >= 0.5f ? Math::log(sum) : not_a_number<V>(); }
+  PG_INLINE V inverse_sum() const { return sum >= 0.5f ? 1 / sum : not_a_number<V>(); }
 
   PG_INLINE V plain_loss(V log_sum, V label_logit, V label_weight) const {
     return label_weight * ((max - label_logit) + log_sum);
@@ -105,13 +114,13 @@ struct SoftmaxGradient {
             splat<V>(total_weight)};
   }
 
-  PG_INLINE V probability_of(V logit) const {
+  static PG_INLINE V probability_of(V logit, V max, V log_sum) {
     return Math::exp_nonpositive((logit - max) - log_sum);
   }
 
   template <bool kSmooth, class Mask>
   PG_INLINE V at(V logit, Mask is_label, V class_weight) const {
-    return from<kSmooth>(probability_of(logit), is_label, class_weight);
+    return from<kSmooth>(probability_of(logit, max, log_sum), is_label, class_weight);
   }
 
   // The 1 is subtracted here, in full precision: p = 0.999 would round to 1 in bfloat16.

@@ -60,6 +60,7 @@ struct Term {
   static constexpr bool kTakesLogits = true;  // else probabilities, which are checked
   static constexpr bool kTakesIds = false;    // see OneAgainstRest
   static constexpr bool kIgnores = false;     // whether it takes an ignore_index
+  static constexpr float kUsualSecond = 0;    // if set, the CPU has loops for this second parameter
 
   template <class E>
   static PG_INLINE auto has_bad_target(const E& e) {
@@ -119,6 +120,7 @@ struct LogitTerm : Term {
 struct FocalTerm : Term {
   static constexpr const char* kName = "sigmoid_focal_loss";
   static constexpr bool kIgnores = true;
+  static constexpr float kUsualSecond = 2;
 
   template <class E, class V = typename E::Value, class Math = typename E::Math>
   static PG_INLINE V loss(const E& e) {
@@ -145,7 +147,8 @@ struct FocalTerm : Term {
   template <class E, class V, class Math = typename E::Math>
   static PG_INLINE V focus(const E& e, V miss) {
     const auto alpha = e.constants.parameters[0], gamma = e.constants.parameters[1];
-    const V balance = alpha < 0 ? splat<V>(1) : alpha * e.target + (1 - alpha) * (1 - e.target);
+    const V balance =
+        splat<V>(alpha) < 0 ? splat<V>(1) : alpha * e.target + (1 - alpha) * (1 - e.target);
     if (gamma == 2) return balance * (miss * miss);
     if (gamma == 0) return balance;
     return miss > 0 ? balance * Math::exp_nonpositive(gamma * Math::log(miss)) : V{};

@@ -3,10 +3,12 @@
 
 #include <sys/mman.h>
 
+#include <memory>
 #include <numeric>
 
 #include "cpu/isa.h"
 #include "cpu/outcome.h"
+#include "cpu/strided.h"
 
 namespace pg::cpu {
 namespace {
@@ -46,27 +48,58 @@ Tasks tasks_of(const CrossEntropy& problem) {
 
 Tasks tasks_of(const Pointwise& problem) { return {problem.count, kTaskElements}; }
 
-template <class Loss>
-Totals add_up(const Loss& problem, Forward<Loss>* kernel, int threads) {
+Totals add_up(const CrossEntropy& problem, Forward<CrossEntropy>* kernel, int threads) {
   return tasks_of(problem).sum(
       threads, [&](int64_t begin, int64_t count) { return kernel(problem, begin, count); });
 }
 
+// A task's part of a problem, with its transposed operands copied flat. A kernel's own tiles span
+// too few rows to use the whole of each cache line.
+class Uncrossed {
+ public:
+  Uncrossed(const Pointwise& whole, int64_t begin, int64_t count) : problem(whole) {
+    for (int i = 0; i < 4; ++i) {
+      Operand& operand = problem.operands[i];
+      if (!operand.data || !operand.layout.is_crossed()) continue;
+      const int64_t bytes = format_of(operand.dtype).bytes;
+      copies_[i].reset(new char[count * bytes]);
+      gather(operand, begin, count, copies_[i].get());
+      operand.data = reinterpret_cast<char*>(uintptr_t(copies_[i].get()) - begin * bytes);
+      operand.layout = {1, {whole.count}, {bytes}};
+    }
+  }
+
+  Pointwise problem;
+
+ private:
+  std::unique_ptr<char[]> copies_[4];
+};
+
 }  // namespace
 
 Outcome forward(const CrossEntropy& problem, int threads) {
+  if (problem.classes == 2) {
+    const Totals totals = add_up(problem, kernels().two_classes_forward, threads);
+    // Naming a bad logit takes the marks that only the general kernel saves.
+    if (!(totals.suspects >> CrossEntropy::kLogits & 1) || problem.loss.allow_nonfinite)
+      return finish_class_loss(problem, totals, threads);
+  }
   return finish_class_loss(problem, add_up(problem, kernels().cross_entropy_forward, threads),
                            threads);
 }
 
 Outcome forward(const Pointwise& problem, int threads) {
-  const Totals totals = add_up(problem, kernels().pointwise_forward, threads);
+  const auto kernel = kernels().pointwise_forward;
+  const Totals totals = tasks_of(problem).sum(threads, [&](int64_t begin, int64_t count) {
+    return kernel(Uncrossed(problem, begin, count).problem, begin, count);
+  });
   problem.store(totals);
   return outcome_of(problem, problem.conclude(totals), threads);
 }
 
 Outcome backward(const CrossEntropy& problem, const ClassScores& gradient, int threads) {
-  const auto kernel = kernels().cross_entropy_backward;
+  const auto kernel =
+      problem.classes == 2 ? kernels().two_classes_backward : kernels().cross_entropy_backward;
   const uint32_t fingerprint = tasks_of(problem).sum(threads, [&](int64_t begin, int64_t count) {
     return kernel(problem, gradient, begin, count);
   });
@@ -76,7 +109,7 @@ Outcome backward(const CrossEntropy& problem, const ClassScores& gradient, int t
 void backward(const Pointwise& problem, const Operand& gradient, int threads) {
   const auto kernel = kernels().pointwise_backward;
   tasks_of(problem).run(threads, [&](int64_t, int64_t begin, int64_t count) {
-    kernel(problem, gradient, begin, count);
+    kernel(Uncrossed(problem, begin, count).problem, gradient, begin, count);
   });
 }
 

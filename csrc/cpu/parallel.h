@@ -5,17 +5,35 @@
 
 #include "core/findings.h"
 
+// libgomp is called by hand: clang turns a pragma into calls of another runtime, with its own pool.
+#ifndef __APPLE__
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags) noexcept;
+int omp_get_num_threads() noexcept;
+int omp_get_thread_num() noexcept;
+}
+#endif
+
 namespace pg::cpu {
 
 // Each thread takes one block of consecutive tasks, so that threads rarely fault the same page.
 template <class Task>
 void parallel_for(int64_t tasks, int threads, Task&& task) {
+  auto take_block = [&](int64_t thread, int64_t team) {
+    const int64_t size = tasks / team, spare = tasks % team;
+    const int64_t begin = thread * size + lesser(thread, spare);
+    const int64_t end = begin + size + (thread < spare);
+    for (int64_t index = begin; index < end; ++index) task(index);
+  };
+#ifndef __APPLE__
   if (threads > 1 && tasks > 1) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t index = 0; index < tasks; ++index) task(index);
-  } else {
-    for (int64_t index = 0; index < tasks; ++index) task(index);
+    const auto body = [](void* take) noexcept {
+      (*static_cast<decltype(take_block)*>(take))(omp_get_thread_num(), omp_get_num_threads());
+    };
+    return GOMP_parallel(body, &take_block, threads, 0);
   }
+#endif
+  take_block(0, 1);
 }
 
 // Merges describe(begin, count) over one part of [0, extent) for each thread.

@@ -299,7 +299,7 @@ struct Norms {
   __device__ __forceinline__ void put(const Segmentation& problem, int64_t position,
                                       const Norm<Real>& norm) const {
     values[position] = norm.max;
-    values[problem.positions + position] = norm.log_sum;
+    values[problem.positions + position] = norm.divisor;
     if (problem.sums) values[2 * problem.positions + position] = norm.dot;
   }
 

@@ -52,6 +52,12 @@ class Call {
     return read_buffer(borrowed_, DType::kFloat64, doubles);
   }
 
+  template <class Job>
+  static auto run_on_host(int64_t bytes, Job&& job) {
+    constexpr int kCost = 2;  // of a byte, against the scan's
+    return run_on_cpu(kCost * bytes, job);
+  }
+
   // on_cpu(threads) gives an Outcome. on_cuda() does what needs Python, and gives a function that
   // takes a stream and the subjects, and launches.
   template <class OnCpu, class OnCuda, class MakeSubjects>
@@ -64,7 +70,7 @@ class Call {
                          [&](cuda::Stream stream) { return launch(stream, make_subjects()); });
       }
     }
-    const Outcome outcome = run_on_cpu(kCost * bytes, on_cpu);
+    const Outcome outcome = run_on_host(bytes, on_cpu);
     if (outcome.verdict == Verdict::kClean) return py::none();
     return to_python({outcome, make_subjects().at(outcome.subject)});
   }
@@ -86,7 +92,6 @@ class Call {
   }
 
  protected:
-  static constexpr int kCost = 2;  // of a byte, against the scan's
   std::optional<int> device_;
 
  private:

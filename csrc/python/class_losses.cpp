@@ -17,6 +17,13 @@ ClassScores class_scores(const View& view) {
           view.shape[dim] == 1 ? format_of(view.dtype).bytes : view.stride[dim]};
 }
 
+View without_class_dim(View view) {
+  std::copy(view.shape + 2, view.shape + view.ndim, view.shape + 1);
+  std::copy(view.stride + 2, view.stride + view.ndim, view.stride + 1);
+  --view.ndim;
+  return view;
+}
+
 struct ClassCall : Call {
   View logits, target, loss, weights;
 
@@ -72,6 +79,53 @@ struct CrossEntropyCall : ClassCall {
     problem.valid_labels = predicate_of(rule.ptr(), target.dtype);
     fill(problem, target, weight, smoothing, reduction, allow_nonfinite, saved, 2);
   }
+
+  // The target's dimension along which transposed logits on the CPU are adjacent, plus 1; else 0.
+  int32_t best_turn() const {
+    if (device_ != kHost || problem.logits.has_adjacent_classes() ||
+        problem.logits.has_adjacent_positions())
+      return 0;
+    for (int dim = 0; dim < target.ndim; ++dim) {
+      if (logits.stride[dim + (dim > 0)] == format_of(logits.dtype).bytes &&
+          target.shape[dim] >= 16)
+        return dim + 1;
+    }
+    return 0;
+  }
+
+  // The backward pass must number positions as the forward pass did, whatever its own strides.
+  int32_t saved_turn() const {
+    if (device_ != kHost) return 0;
+    const double turn =
+        load_float<double>(problem.saved_at(CrossEntropy::kTurn), problem.real_dtype());
+    require(turn > -0.5 && turn < target.ndim + 0.5, "the saved values are not the forward pass's");
+    return turn + 0.5;
+  }
+
+  // `scores` are the logits or their gradient.
+  ClassScores turned(const View& scores, int32_t turn) const {
+    ClassScores result = class_scores(scores);
+    if (turn) result.rows = turned_operand(without_class_dim(scores), turn);
+    return result;
+  }
+
+  CrossEntropy turned(int32_t turn) const {
+    CrossEntropy result = problem;
+    if (!turn) return result;
+    result.logits = turned(logits, turn);
+    result.target = turned_operand(target, turn);
+    if (problem.loss.reduction == Reduction::kNone) result.loss.values = turned_operand(loss, turn);
+    return result;
+  }
+
+ private:
+  // Row-major, but with one dimension made the innermost.
+  static Operand turned_operand(const View& view, int32_t turn) {
+    DimOrder order = row_major_order(view);
+    int* const innermost = order.dim + (view.ndim - turn);
+    std::rotate(order.dim, innermost, innermost + 1);
+    return make_operand(view, order);
+  }
 };
 
 py::object cross_entropy_forward(py::handle input, py::handle target, py::handle weight,
@@ -81,7 +135,16 @@ py::object cross_entropy_forward(py::handle input, py::handle target, py::handle
   CrossEntropyCall call(input, target, weight, rule, smoothing, reduction, allow_nonfinite, saved,
                         loss);
   call.prepare(call.loss);
-  call.prepare(call.read(saved));
+  if (call.problem.classes != 2) call.prepare(call.read(saved));
+  if (const int32_t turn = call.best_turn()) {
+    const CrossEntropy turned = call.turned(turn);
+    const Outcome outcome = call.run_on_host(
+        call.bytes(turned), [&](int threads) { return cpu::forward(turned, threads); });
+    // As a number and not as bits, since a hook may round what is saved.
+    store_real(turned.saved_at(CrossEntropy::kTurn), turned.real_dtype(), turn);
+    // Anything else is found again below, where positions have their row-major numbers.
+    if (outcome.verdict == Verdict::kClean) return py::none();
+  }
   return call.forward(call.problem, call.bytes(call.problem), borrow,
                       [&] { return call.subjects(); });
 }
@@ -94,7 +157,9 @@ py::object cross_entropy_backward(py::handle input, py::handle target, py::handl
   require(same_shape(view, call.logits) && view.dtype == call.logits.dtype,
           "the gradient does not fit the logits");
   call.prepare(view);
-  const ClassScores gradient = class_scores(view);
+  const int32_t turn = call.saved_turn();
+  call.problem = call.turned(turn);
+  const ClassScores gradient = call.turned(view, turn);
   return call.run(
       call.bytes(call.problem),
       [&](int threads) { return cpu::backward(call.problem, gradient, threads); },
@@ -127,13 +192,6 @@ struct Scoring {
         reduction(fields[8].cast<int>()),
         allow_nonfinite(fields[9].cast<bool>()) {}
 };
-
-View without_class_dim(View view) {
-  std::copy(view.shape + 2, view.shape + view.ndim, view.shape + 1);
-  std::copy(view.stride + 2, view.stride + view.ndim, view.stride + 1);
-  --view.ndim;
-  return view;
-}
 
 // The target is (N, ...) or (N, 1, ...), or (N, C, ...) if dense. Ids to count may be either too.
 struct SegmentationCall : ClassCall {

@@ -36,7 +36,7 @@ struct PointwiseCall : Call {
       : loss(read_floats(output)) {
     const View& input = views[0] = read_floats(operands[0]);
     require(input.numel() > 0 && !operands[1].is_none(), "an input and a target are required");
-    order = memory_order(input);
+    order = order_for(input, read(operands[1]));
     for (int i = 0; i < 4; ++i) {
       views[i] = operands[i].is_none() ? input : read(operands[i]);
       if (operands[i].is_none()) continue;
@@ -73,10 +73,21 @@ struct PointwiseCall : Call {
     if constexpr (cuda::kBuilt) {
       if (device_ != kHost) return cuda::backward(problem, gradient, current_stream(*device_));
     }
-    run_on_cpu(kCost * bytes(), [&](int threads) { cpu::backward(problem, gradient, threads); });
+    run_on_host(bytes(), [&](int threads) { cpu::backward(problem, gradient, threads); });
   }
 
  private:
+  // The input's memory order. But a CPU task transposes a crossed operand a few rows at a time, so
+  // the target's order is better where the input's rows are long and its own are not.
+  DimOrder order_for(const View& input, const View& other) const {
+    const DimOrder own = memory_order(input);
+    if (device_ != kHost || !same_shape(input, other)) return own;
+    const Layout crossed = make_operand(other, own).layout;
+    if (!crossed.is_crossed() || crossed.size[0] <= 4096) return own;
+    const DimOrder theirs = memory_order(other);
+    return make_operand(input, theirs).layout.size[0] <= 128 ? theirs : own;
+  }
+
   void set_rules(std::optional<int64_t> ignore_index, double first, double second) {
     const DType dtype = views[1].dtype;
     const int64_t classes = problem.takes_ids ? views[0].shape[1] : 0;

@@ -14,7 +14,7 @@ constexpr int64_t kParallelBytes = 512
 struct {
   const DLPackExchangeAPI* exchange;
   PyTypeObject *tensor, *parameter;
-  PyObject *is_neg, *get_num_threads;
+  PyObject *is_neg, *is_meta, *get_num_threads;
   PyObject* interceptors[4];
 } torch;
 
@@ -74,6 +74,10 @@ std::optional<DType> dtype_of(const Py_buffer& buffer) {
 }
 
 bool read_tensor(PyObject* object, View& view) {
+  // Torch takes milliseconds to refuse a meta tensor, since it builds a backtrace.
+  if (is_exact_tensor(object) &&
+      is_true(Py_TYPE(torch.is_meta)->tp_descr_get(torch.is_meta, object, nullptr)))
+    return false;
   DLTensor tensor;
   if (torch.exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0) {
     PyErr_Clear();
@@ -127,6 +131,7 @@ void attach_to_torch() {
   torch.tensor = reinterpret_cast<PyTypeObject*>(keep(module.attr("Tensor")));
   torch.parameter = reinterpret_cast<PyTypeObject*>(keep(module.attr("nn").attr("Parameter")));
   torch.is_neg = keep(module.attr("Tensor").attr("is_neg"));
+  torch.is_meta = keep(module.attr("Tensor").attr("is_meta"));
   torch.get_num_threads = keep(module.attr("get_num_threads"));
   PyObject** interceptor = torch.interceptors;
   for (const char* name : {"_len_torch_dispatch_stack", "_is_torch_function_mode_enabled",

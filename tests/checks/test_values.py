@@ -155,6 +155,8 @@ def test_each_bit_pattern_of_a_narrow_type_is_judged_alone(backend, dtype):
             is_index(130, -128, True),
         ),
         (lambda t: pg.check_range(t, -3.3, 100), lambda v: -3.3 <= v <= 100),
+        (lambda t: pg.check_range(t, -100, 100), lambda v: -100 <= v <= 100),
+        (pg.check_probability, lambda v: 0 <= v <= 1),
     ]:
         valid = torch.tensor([is_valid(v) for v in numbers])
         check(backend.put(every[valid]))
@@ -194,6 +196,22 @@ def test_one_bad_value_is_found_anywhere_in_a_strided_or_flat_run(backend):
             t[place] = 5
             assert report_of(pg.check_index, t, 5).positions == [tuple(map(int, place))]
             t[place] = 0
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    ("period", "columns"),
+    [(2, slice(1)), (5, slice(1, 4)), (7, slice(0, 7, 3)), (31, slice(29)), (40, slice(2, 5))],
+)
+def test_rows_close_together_are_judged_without_their_gaps(backend, dtype, period, columns):
+    t = backend.put(torch.full((2, 70, period), 9, dtype=dtype))[:, 1:-2, columns].fill_(1)
+    for check in lambda t: pg.check_index(t, 2), lambda t: pg.check_range(t, 1, 2):
+        check(t)
+        for row in 0, 1, 32, 65, 66:
+            for column in {0, t.shape[2] // 2, t.shape[2] - 1}:
+                t[row % 2, row, column] = 3
+                assert report_of(check, t).positions == [(row % 2, row, column)]
+                t[row % 2, row, column] = 1
 
 
 def test_bounds_compare_by_value_not_by_bits(backend):

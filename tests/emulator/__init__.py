@@ -27,7 +27,7 @@ def build(folder, flags=(), csrc=CSRC):
     ]
     binding = [*emulated, *build.binding_flags("_emulated", "emulated", "none")]
     replaced = {"exchange.cpp", "driver.cpp"}
-    build.add_cpp(
+    build.add_bindings(
         {f for f in (csrc / "python").glob("*.cpp") if f.name not in replaced}, [*binding, "-O1"]
     )
     build.add_cpp(HERE.glob("*.cpp"), [*binding, "-O2"])

@@ -84,8 +84,8 @@ MUTATIONS = {
     ),
     "label equal to the class count": (
         "core/cross_entropy.h",
-        r"value < uint64_t\(classes\)",
-        "value <= uint64_t(classes)",
+        r"value < Bits\(classes\)",
+        "value <= Bits(classes)",
         LOSS,
     ),
     "max starts at -inf": ("core/softmax.h", r"-double\{FLT_MAX\}", "-double{INFINITY}", LOSS),

@@ -97,6 +97,26 @@ def test_any_combination_of_options(
         assert_as_accurate(result, torch_result, exact)
 
 
+@pytest.mark.parametrize("shape", [(211, 223), (3, 13, 4099), (2, 5, 9, 1000)])
+@pytest.mark.parametrize("crossed", ["input", "target"])
+def test_an_input_and_a_target_in_different_orders(backend, shape, crossed):
+    x, target, upstream = torch.randn(shape), torch.rand(shape), torch.rand(shape)
+    dims = range(len(shape))
+    order = [1, 0] if len(shape) == 2 else [0, *dims[2:], 1]
+    if crossed == "input":
+        x = embedded(x, order, poison=math.nan)
+    else:
+        target = embedded(target, order, poison=9)
+    ours = loss_and_gradient(
+        lambda x: LOGITS[0](x, backend.put(target), reduction="none"), backend.put(x), upstream
+    )
+    torchs = loss_and_gradient(lambda x: LOGITS[1](x, target, reduction="none"), x, upstream)
+    torch.testing.assert_close(ours, torchs)
+    place = tuple(size - 1 - dim for dim, size in enumerate(shape))
+    target[place] = 2
+    assert report_of(LOGITS[0], backend.put(x), backend.put(target)).positions == [place]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("label", [0.0, 1.0])
 def test_each_term_from_the_smallest_probability_to_the_largest(backend, dtype, label):

@@ -102,6 +102,10 @@ LAYOUTS = {
     "planes": lambda: torch.randn(2, 19, 40, 56),
     "odd planes": lambda: torch.randn(2, 70, 33, 35),
     "cropped planes": lambda: torch.randn(2, 5, 20, 70)[..., 1:, :50],
+    "two planes": lambda: torch.randn(2, 2, 70, 71),
+    "transposed planes": lambda: torch.randn(2, 11, 43, 57).mT,
+    "two transposed planes": lambda: torch.randn(2, 2, 43, 57).mT,
+    "batch innermost": lambda: torch.randn(9, 5, 4, 70).permute(3, 1, 0, 2),
     "channels-last": lambda: torch.randn(2, 19, 40, 31).to(memory_format=torch.channels_last),
     "two channels last": lambda: torch.randn(2, 2, 70, 71).to(memory_format=torch.channels_last),
     "many channels last": lambda: torch.randn(2, 150, 9, 11).to(memory_format=torch.channels_last),
@@ -131,6 +135,26 @@ def test_each_kernel_over_several_tiles(backend, layout, dtype, fancy):
     compare(backend, logits, labels, **(options if fancy else {}))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("transposed_in", ["forward", "backward"])
+def test_a_hook_may_change_the_layout_of_what_is_saved(backend, transposed_in, dtype):
+    values, labels = torch.randn(2, 5, 17, 19).half().float(), torch.randint(0, 5, (2, 17, 19))
+    layouts = [lambda t: t.mT.contiguous().mT, torch.Tensor.contiguous]
+    first, second = layouts if transposed_in == "forward" else layouts[::-1]
+
+    def pack(t):
+        return second(t) if t.dim() == 4 else t.to(dtype).float() if t.is_floating_point() else t
+
+    def hooked(x):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+            return pg.safe_cross_entropy(x, backend.put(labels), reduction="sum")
+
+    one = torch.tensor(1.0)
+    ours = loss_and_gradient(hooked, backend.put(first(values)), one)
+    torchs = loss_and_gradient(lambda x: F.cross_entropy(x, labels, reduction="sum"), values, one)
+    torch.testing.assert_close(ours, torchs, rtol=1e-5, atol=8 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("label_dtype", INTEGERS)
 def test_whole_packets_of_labels_at_any_address(gpu, label_dtype, offset):
@@ -146,7 +170,7 @@ def test_more_tiles_than_a_grid_has_blocks(gpu, shape):
     compare(Backend(gpu), logits, torch.randint(0, 2, logits[:, 0].shape), reduction="none")
 
 
-SMALL = [(40, 5), (9, 300), (3, 5000), (2, 21, 48), (2, 21, 7)]
+SMALL = [(40, 2), (2, 2, 48), (40, 5), (9, 300), (3, 5000), (2, 21, 48), (2, 21, 7)]
 
 
 @pytest.mark.parametrize("shape", SMALL)

@@ -100,6 +100,35 @@ def test_a_fully_masked_row_raises_unless_it_is_ignored(backend, shape):
     assert not gradient[logit_at(position, slice(None))].any()
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_two_classes_with_every_pair_of_extremes(backend, smoothing):
+    extremes = [math.nan, math.inf, -math.inf, 1e38, -1e38, 0.0, 1.0]
+    logits = torch.cartesian_prod(*[torch.tensor(extremes)] * 2).repeat(2, 1)
+    labels = torch.arange(2).repeat_interleave(len(extremes) ** 2)
+    options, upstream = {"reduction": "none", "label_smoothing": smoothing}, torch.ones(len(labels))
+    ours = loss_and_gradient(
+        lambda x: pg.safe_cross_entropy(x, backend.put(labels), allow_nonfinite=True, **options),
+        backend.put(logits),
+        upstream,
+    )
+    torchs = loss_and_gradient(lambda x: F.cross_entropy(x, labels, **options), logits, upstream)
+    torch.testing.assert_close(ours, torchs, equal_nan=True)
+    report = report_of(pg.safe_cross_entropy, backend.put(logits), backend.put(labels), **options)
+    bad_rows = (~torchs[0].isfinite()).nonzero()[:, 0].tolist()
+    assert (report.count, [row for row, _ in report.positions]) == (len(bad_rows), bad_rows[:8])
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_transposed_logits_are_reported_in_their_own_coordinates(backend, classes):
+    logits, labels = torch.randn(2, classes, 17, 19).mT, torch.zeros(2, 19, 17, dtype=torch.int64)
+    logits[1, 1, 3, 9] = logits[1, 0, 4, 2] = math.nan
+    report = report_of(pg.safe_cross_entropy, backend.put(logits), backend.put(labels))
+    assert report.positions == [(1, 0, 4, 2), (1, 1, 3, 9)]
+    labels[0, 5, 11] = labels[0, 6, 1] = 9
+    report = report_of(pg.safe_cross_entropy, backend.put(logits), backend.put(labels))
+    assert report.positions == [(0, 5, 11), (0, 6, 1)]
+
+
 def test_a_nan_weight_is_not_blamed_on_the_logits(backend):
     arguments = map(
         backend.put, (torch.zeros(2, 3), torch.tensor([0, 2]), torch.tensor([1, 1, math.nan]))

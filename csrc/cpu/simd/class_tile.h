@@ -7,6 +7,7 @@
 #include "core/cross_entropy.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/math.h"
+#include "cpu/simd/tiles.h"
 
 namespace pg::cpu::PG_ISA {
 
@@ -33,7 +34,9 @@ PG_INLINE TilePlan plan_tile(const ClassScores& a, const ClassScores& b, int cla
       classes >= kFewestRowVectors * kLanes<Real>)
     return {Walk::kRows, count};
   const int64_t run = lesser(a.rows.layout.size[0], b.rows.layout.size[0]);
-  if (!a.has_adjacent_positions() || !b.has_adjacent_positions() || run < kLanes<Real>)
+  // A short run's last few positions would take a tile of their own.
+  const bool is_ragged = run < kStagedTile && run % kLanes<Real>;
+  if (!a.has_adjacent_positions() || !b.has_adjacent_positions() || is_ragged)
     return {Walk::kStagedPlanes, lesser(count, kStagedTile)};
   const int in_run = lesser<int64_t>(count, run - begin % run);
   if (in_run < kLanes<Real>) return {Walk::kStagedPlanes, in_run};
@@ -46,23 +49,16 @@ using MathFor = std::conditional_t<sizeof(T) == 2, QuickMath, VectorMath<RealOf<
 
 template <class Real>
 struct Labels {
-  alignas(64) IndexOf<Real> label[kTile];  // padded to whole vectors with kIgnoredLabel
+  alignas(64) int32_t label[kTile];  // padded to whole vectors with kIgnoredLabel
   alignas(64) Real weight[kTile];
   bool is_weighted;
 
   void read(const CrossEntropy& problem, int64_t begin, int count) {
-    const int classes = problem.classes;
-    const uint64_t mask = problem.valid_labels.ignore_mask, bits = problem.valid_labels.ignore_bits;
-    visit_integer(problem.target.dtype, [&](auto element) {
-      using T = typename decltype(element)::Type;
-      gather<T>(problem.target, begin, count, label, [=](T stored) PG_LAMBDA {
-        return CrossEntropy::classify(stored, classes, mask, bits);
-      });
-    });
+    read_labels(problem.target, begin, count, {problem.classes, problem.valid_labels, NAN}, label);
     const int padded = ceil_div(count, kLanes<Real>) * kLanes<Real>;
     for (int i = count; i < padded; ++i) label[i] = kIgnoredLabel;
     if (const auto* weights = static_cast<const Real*>(problem.weight)) {
-      for (int i = 0; i < padded; ++i) weight[i] = weights[greater<IndexOf<Real>>(label[i], 0)];
+      for (int i = 0; i < padded; ++i) weight[i] = weights[greater(label[i], 0)];
     }
     is_weighted = problem.weight;
   }
@@ -71,7 +67,72 @@ struct Labels {
     return is_weighted ? load<Vector<Real>>(weight + i) : splat<Vector<Real>>(1);
   }
 
-  PG_INLINE Vector<IndexOf<Real>> at(int i) const { return load<Vector<IndexOf<Real>>>(label + i); }
+  PG_INLINE Vector<IndexOf<Real>> at(int i) const {
+    return __builtin_convertvector(load<Vector<int32_t, kLanes<Real>>>(label + i),
+                                   Vector<IndexOf<Real>>);
+  }
+};
+
+// Adds up the losses of a tile, and notes what is at fault.
+template <class Real>
+class TileTotals {
+  using V = Vector<Real>;
+
+ public:
+  PG_INLINE TileTotals(const CrossEntropy& problem, const Labels<Real>& labels)
+      : labels_(labels), limit_(problem.loss.term_limit<Real>()) {}
+
+  // Of the positions from i on, whose unreduced losses go to `losses`. It returns which are finite.
+  PG_INLINE auto add(int i, V loss, Real* losses) {
+    const auto counted = labels_.at(i) >= 0, is_bad = labels_.at(i) == kBadLabel;
+    loss = counted ? loss : V{};
+    const auto finite = magnitude(loss) < limit_;
+    not_finite_ |= ~finite;
+    bad_ |= is_bad;
+    loss_.add(loss);
+    if (labels_.is_weighted) weight_.add(counted ? labels_.weights_at(i) : V{});
+    counted_ -= counted;
+    store(losses + i, is_bad ? not_a_number<V>() : loss);
+    return finite;
+  }
+
+  PG_INLINE Totals value() const {
+    return {loss_.total(),
+            labels_.is_weighted ? weight_.total() : sum_lanes<IndexOf<Real>>(counted_),
+            CrossEntropy::suspects(any_lane(bad_), any_lane(not_finite_)), 0};
+  }
+
+ private:
+  const Labels<Real>& labels_;
+  const Real limit_;
+  DoubleSum<Real> loss_, weight_;
+  Vector<IndexOf<Real>> counted_{}, not_finite_{}, bad_{};
+};
+
+// The gradient of each position's loss, with zeros to the end of a vector.
+template <class Real>
+PG_INLINE void read_upstream(const CrossEntropy& problem, int64_t begin, int count, Real* tile) {
+  if (problem.loss.reduction == Reduction::kNone) {
+    store(tile + (count - 1) / kLanes<Real> * kLanes<Real>, Vector<Real>{});
+    return read_tile(problem.loss.values, begin, count, tile);
+  }
+  const auto shared = splat<Vector<Real>>(problem.upstream_at<Real>(0));
+  for (int i = 0; i < count; i += kLanes<Real>) store(tile + i, shared);
+}
+
+// The numbers and weights of a few classes, each in every lane.
+template <class Real, int kSize>
+struct ClassGroup {
+  Vector<IndexOf<Real>> numbers[kSize];
+  Vector<Real> weights[kSize];
+
+  PG_INLINE ClassGroup(const CrossEntropy& problem, int first) {
+    PG_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      numbers[i] = splat<Vector<IndexOf<Real>>>(first + i);
+      weights[i] = splat<Vector<Real>>(problem.weight_of<Real>(first + i));
+    }
+  }
 };
 
 // Calls visit(i, row) with the address of each position's class 0.
@@ -95,9 +156,14 @@ struct Planes {
     return first + plane * stride + position * sizeof(T);
   }
 
+  // Once for each cache line, though it is called for each vector.
   template <class T>
-  PG_INLINE void fetch(int plane, int position) const {
-    prefetch(first, plane * stride + position * int64_t{sizeof(T)});
+  PG_INLINE void fetch(int planes, int position) const {
+    constexpr int kLine = 64;
+    if (kLanes<RealOf<T>> * sizeof(T) < kLine && position * sizeof(T) % kLine) return;
+    PG_UNROLL
+    for (int plane = 0; plane < planes; ++plane)
+      prefetch(first, plane * stride + position * int64_t{sizeof(T)});
   }
 };
 
@@ -114,9 +180,13 @@ class Lookahead {
     log_sums_ = reinterpret_cast<const char*>(problem.log_sums<Real>() + next);
   }
 
+  PG_INLINE void fetch_labels(int i) const {
+    PG_UNROLL
+    for (int lane = 0; lane < kLanes<Real>; lane += 8) prefetch(labels_, (i + lane) * label_bytes_);
+  }
+
   PG_INLINE void fetch(int i) const {
-    prefetch(labels_, i * label_bytes_);
-    prefetch(labels_, (i + kLanes<Real> / 2) * label_bytes_);
+    fetch_labels(i);
     prefetch(maxima_, i * sizeof(Real));
     prefetch(log_sums_, i * sizeof(Real));
   }

@@ -1,7 +1,6 @@
-// Moves elements of any dtype and stride in and out of vectors and tiles of float or double.
+// Moves floats of any width in and out of vectors of float or double.
 #pragma once
 
-#include "core/layout.h"
 #include "cpu/simd/vector.h"
 
 namespace pg::cpu::PG_ISA {
@@ -63,56 +62,22 @@ PG_INLINE void store_vector(void* address, Vector<RealOf<T>> values) {
   }
 }
 
-// tile[i] = convert(element begin + i), where the operand holds T. The compiler vectorises it.
-template <class T, class Out, class Convert>
-PG_INLINE void gather(const Operand& operand, int64_t begin, int count, Out* __restrict tile,
-                      Convert&& convert) {
-  const int64_t stride = operand.layout.stride[0];
-  operand.layout.for_each_run(
-      begin, count, [&](int64_t offset, int64_t done, int64_t length) PG_LAMBDA {
-        const char* const run = operand.data + offset;
-        if (stride == sizeof(T)) {
-          int64_t i = 0;
-          if constexpr (sizeof(T) == 2 && !std::is_integral_v<T> && std::is_same_v<Out, float>) {
-            for (; i + kLanes<float> <= length; i += kLanes<float>)
-              store(tile + done + i, load_vector<T>(run + 2 * i));
-          }
-          for (; i < length; ++i) tile[done + i] = convert(load<T>(run + i * sizeof(T)));
-        } else if (stride == 0) {
-          const Out value = convert(load<T>(run));
-          for (int64_t i = 0; i < length; ++i) tile[done + i] = value;
-        } else {
-#pragma GCC unroll 8
-          for (int64_t i = 0; i < length; ++i) tile[done + i] = convert(load<T>(run + i * stride));
-        }
-      });
-}
-
-template <class Real>
-void read_tile(const Operand& operand, int64_t begin, int count, Real* tile) {
-  visit_dtype(operand.dtype, [&](auto element) {
-    using T = typename decltype(element)::Type;
-    gather<T>(operand, begin, count, tile,
-              [](T value) PG_LAMBDA { return static_cast<Real>(value); });
-  });
-}
-
-template <class Real>
-void write_tile(const Operand& operand, int64_t begin, int count, const Real* tile) {
-  visit_float(operand.dtype, [&](auto element) {
-    using T = typename decltype(element)::Type;
-    const int64_t stride = operand.layout.stride[0];
-    operand.layout.for_each_run(begin, count, [&](int64_t offset, int64_t done, int64_t length) {
-      char* const run = operand.data + offset;
-      int64_t i = 0;
-      if constexpr (std::is_same_v<RealOf<T>, Real>) {
-        for (; stride == sizeof(T) && i + kLanes<Real> <= length; i += kLanes<Real>) {
-          store_vector<T>(run + i * sizeof(T), load_vector<Real>(tile + done + i));
-        }
-      }
-      for (; i < length; ++i) store(run + i * stride, T(static_cast<RealOf<T>>(tile[done + i])));
-    });
-  });
+// As store_vector, for values that are not exact anyway, so that a tie may round away from zero.
+// For bfloat16 that is half the work: add half a step, and cut.
+template <class T>
+PG_INLINE void store_inexact(void* address, Vector<RealOf<T>> values) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Words bits = Words(values + Vector<float>(Words(values) & 0xff800000) * 0x1p-8f);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m256i halves =
+        _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    store(address, _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 0b1000)));
+#else
+    store(address, narrow(bits >> 16));
+#endif
+  } else {
+    store_vector<T>(address, values);
+  }
 }
 
 // Adds up vectors in double, so that a total is as exact as its terms.

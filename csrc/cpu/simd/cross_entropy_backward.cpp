@@ -39,20 +39,12 @@ class BackwardPass {
  private:
   void read_positions(int64_t begin, int count) {
     labels_.read(problem_, begin, count);
-    const Operand& upstream = problem_.loss.values;
-    const bool is_reduced = problem_.loss.reduction != Reduction::kNone;
-    if (!is_reduced) {
-      store(upstream_ + (count - 1) / kWidth * kWidth, V{});
-      read_tile(upstream, begin, count, upstream_);
-    }
-    const V shared = splat<V>(problem_.upstream_at<Real>(0));
-    const Real *const maxima = problem_.maxima<Real>() + begin, *const log_sums =
-                                                                    problem_.log_sums<Real>() +
-                                                                    begin;
+    read_upstream(problem_, begin, count, upstream_);
+    const Real* const maxima = problem_.maxima<Real>() + begin;
+    const Real* const log_sums = problem_.log_sums<Real>() + begin;
     for (int i = 0; i < count; i += kWidth) {
       store(max_ + i, load_lanes(maxima + i, count - i));
       store(log_sum_ + i, magnitude(load_lanes(log_sums + i, count - i)));
-      if (is_reduced) store(upstream_ + i, shared);
     }
   }
 
@@ -69,41 +61,43 @@ class BackwardPass {
     const Lookahead<Real> lookahead(problem_, begin + plan.count);
     for_each_group<kPlanes>(0, classes, [&](int first, auto size) {
       const bool is_staged = plan.walk == Walk::kStagedPlanes;
-      const Planes logits =
-          is_staged ? stage_.template fill<size>(problem_.logits, first, begin, plan.count)
-                    : planes_of(problem_.logits, first, begin);
+      const Planes logits = stage_.planes_for(plan, problem_.logits, first, size, begin);
       write_planes<size>(logits, is_staged ? logits : planes_of(gradient_, first, begin), first,
                          begin, plan.count,
                          upcoming<T>(problem_.logits, plan, begin, first, size, classes),
                          upcoming<T>(gradient_, plan, begin, first, size, classes), lookahead);
-      if (is_staged) stage_.template drain<size>(gradient_, first, begin, plan.count);
+      if (is_staged) stage_.drain(gradient_, first, size, begin, plan.count);
     });
   }
 
   template <int kSize>
   void write_planes(Planes logits, Planes result, int first_class, int64_t begin, int count,
                     Planes next_logits, Planes next_result, Lookahead<Real> lookahead) {
-    Real weights[kSize];
-    for (int plane = 0; plane < kSize; ++plane)
-      weights[plane] = problem_.weight_of<Real>(first_class + plane);
+    const ClassGroup<Real, kSize> group(problem_, first_class);
     PlanesPrint<Real, kSize> print(begin, first_class);
     for (int i = 0; i < count; i += kWidth) {
+      next_logits.fetch<T>(kSize, i);
+      next_result.fetch<T>(kSize, i);
+      if (first_class == 0) lookahead.fetch(i);
       const Gradient gradient =
           gradient_of([&](const Real* values) PG_LAMBDA { return load<V>(values + i); });
-      if (first_class == 0) lookahead.fetch(i);
       const auto counted = labels_.at(i) >= 0;
-      const auto label = labels_.at(i) - first_class;
+      const auto label = labels_.at(i);
       V values[kSize];
       PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane) {
-        next_logits.fetch<T>(plane, i);
-        next_result.fetch<T>(plane, i);
+      for (int plane = 0; plane < kSize; ++plane)
         values[plane] = load_vector<T>(logits.at<T>(plane, i));
-        const V value =
-            gradient.template at<kSmooth>(values[plane], label == plane, splat<V>(weights[plane]));
-        store_vector<T>(result.at<T>(plane, i), counted ? value : V{});
-      }
       print.add_next(values, counted);
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane) {
+        values[plane] =
+            counted ? gradient.template at<kSmooth>(values[plane], label == group.numbers[plane],
+                                                    group.weights[plane])
+                    : V{};
+      }
+      PG_UNROLL
+      for (int plane = 0; plane < kSize; ++plane)
+        store_inexact<T>(result.at<T>(plane, i), values[plane]);
     }
     fingerprint_.add(print);
   }
@@ -117,24 +111,35 @@ class BackwardPass {
       if (labels_.label[i] < 0) return void(memset(result, 0, classes * sizeof(T)));
       const Gradient gradient =
           gradient_of([&](const Real* values) PG_LAMBDA { return splat<V>(values[i]); });
-      const auto label = labels_.label[i] - lane_numbers<Index>();
-      const auto write = [&](int c) PG_LAMBDA {
-        prefetch(row + c * sizeof(T), 4096);
-        const V weights = kSmooth ? class_weights<Real>(problem_, c) : V{};
-        const V logits = load_vector<T>(row + c * sizeof(T));
-        store_vector<T>(result + c * sizeof(T),
-                        gradient.template at<kSmooth>(logits, label == c, weights));
-        return logits;
+      const auto label = Index{labels_.label[i]} - lane_numbers<Index>();
+      // Stores come last, or the compiler could not interleave the vectors' long chains.
+      const auto write = [&](int c, auto size, auto&& note) PG_LAMBDA {
+        constexpr int kSize = decltype(size)::value;
+        V values[kSize];
+        PG_UNROLL
+        for (int k = 0; k < kSize; ++k) {
+          const int first = c + k * kWidth;
+          if (k * kWidth * sizeof(T) % 64 == 0) prefetch(row + first * sizeof(T), 4096);
+          const V logits = load_vector<T>(row + first * sizeof(T));
+          note(logits, first);
+          values[k] = gradient.template at<kSmooth>(
+              logits, label == first, kSmooth ? class_weights<Real>(problem_, first) : V{});
+        }
+        PG_UNROLL
+        for (int k = 0; k < kSize; ++k)
+          store_inexact<T>(result + (c + k * kWidth) * sizeof(T), values[k]);
       };
-      for (int c = 0; c < classes;) {
-        const int end = lesser(c + kPrintClasses, classes);
-        RowPrint<Real> print(begin + i, c);
-        for (; end - c >= kWidth; c += kWidth) print.add(write(c), c);
-        if (c < end) {  // a last vector overlaps the one before
-          const auto fresh = lane_numbers<Index>() >= kWidth - (end - c);
-          const V logits = write(end - kWidth);
-          print.add(fresh ? logits : V{}, end - kWidth);
-          c = end;
+      for (int first = 0; first < classes; first += kPrintClasses) {
+        const int count = lesser(classes - first, kPrintClasses), spare = count % kWidth;
+        RowPrint<Real> print(begin + i, first);
+        for_each_group<4>(0, count / kWidth, [&](int vector, auto size) PG_LAMBDA {
+          write(first + vector * kWidth, size,
+                [&](V logits, int c) PG_LAMBDA { print.add(logits, c); });
+        });
+        if (spare) {  // a last vector overlaps the one before
+          const auto fresh = lane_numbers<Index>() >= kWidth - spare;
+          write(classes - kWidth, std::integral_constant<int, 1>{},
+                [&](V logits, int c) PG_LAMBDA { print.add(fresh ? logits : V{}, c); });
         }
         fingerprint_.add(print);
       }
@@ -148,7 +153,7 @@ class BackwardPass {
   Labels<Real> labels_;
   alignas(64) Real max_[kTile], log_sum_[kTile], upstream_[kTile];
   Fingerprint fingerprint_;
-  Stage<T> stage_;
+  Stage<sizeof(T)> stage_;
 };
 
 }  // namespace

@@ -52,10 +52,7 @@ class ForwardPass {
   void walk_planes(int64_t begin, TilePlan plan) {
     weight_ = 0;
     for_each_group<kPlanes>(0, problem_.classes, [&](int first, auto size) {
-      const Planes planes =
-          plan.walk == Walk::kPlanes
-              ? planes_of(problem_.logits, first, begin)
-              : stage_.template fill<size>(problem_.logits, first, begin, plan.count);
+      const Planes planes = stage_.planes_for(plan, problem_.logits, first, size, begin);
       const Planes ahead = upcoming<T>(problem_.logits, plan, begin, first, size, problem_.classes);
       if (first == 0) {
         add_planes<size, true>(planes, first, begin, plan.count, ahead);
@@ -67,18 +64,15 @@ class ForwardPass {
 
   template <int kSize, bool kFirst>
   void add_planes(Planes planes, int first_class, int64_t begin, int count, Planes ahead) {
-    Real weights[kSize];
-    for (int plane = 0; plane < kSize; ++plane)
-      weights[plane] = problem_.weight_of<Real>(first_class + plane);
+    const ClassGroup<Real, kSize> group(problem_, first_class);
     Softmax state = Softmax::template empty<Real>();
     PlanesPrint<Real, kSize> print(begin, first_class);
     for (int i = 0; i < count; i += kWidth) {
+      ahead.fetch<T>(kSize, i);
       V logits[kSize];
       PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane) {
-        ahead.fetch<T>(plane, i);
+      for (int plane = 0; plane < kSize; ++plane)
         logits[plane] = load_vector<T>(planes.at<T>(plane, i));
-      }
       print.add_next(logits, labels_.at(i) >= 0);
       V highest = logits[0];
       PG_UNROLL
@@ -93,11 +87,11 @@ class ForwardPass {
         label_logit = load<V>(label_logit_ + i);
       }
       state.add_all(logits);
-      const auto label = labels_.at(i) - first_class;
+      const auto label = labels_.at(i);
       PG_UNROLL
       for (int plane = 0; plane < kSize; ++plane) {
-        state.add_to_spread(logits[plane], splat<V>(weights[plane]));
-        label_logit = label == plane ? logits[plane] : label_logit;
+        state.add_to_spread(logits[plane], group.weights[plane]);
+        label_logit = label == group.numbers[plane] ? logits[plane] : label_logit;
       }
       set_state(i, state, label_logit);
     }
@@ -148,7 +142,8 @@ class ForwardPass {
         V logits[kSize];
         PG_UNROLL
         for (int i = 0; i < kSize; ++i, c += kWidth) {
-          prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
+          if (i * kWidth * sizeof(T) % 64 == 0)
+            prefetch(row + c * sizeof(T), kRowChunk * sizeof(T));
           logits[i] = logits_at(c);
           print.add(logits[i], c);
           if constexpr (kSmooth) chunk.add_to_spread(logits[i], class_weights<Real>(problem_, c));
@@ -174,38 +169,26 @@ class ForwardPass {
 
   Totals finish(int64_t begin, int count) {
     const Smoothing<Real> smoothing = problem_.smoothing<Real>();
-    const Real limit = problem_.loss.term_limit<Real>();
     const Lookahead<Real> lookahead(problem_, begin + count);
-    Real *const maxima = problem_.maxima<Real>() + begin, *const log_sums =
-                                                              problem_.log_sums<Real>() + begin;
+    Real* const maxima = problem_.maxima<Real>() + begin;
+    Real* const log_sums = problem_.log_sums<Real>() + begin;
     Real* const losses = label_logit_;
-    DoubleSum<Real> total_loss, total_weight;
-    Vector<Index> not_finite{}, bad{};
+    TileTotals<Real> totals(problem_, labels_);
     for (int i = 0; i < count; i += kWidth) {
       lookahead.fetch(i);
       const Softmax state = state_at(i);
-      const auto counted = labels_.at(i) >= 0, is_bad = labels_.at(i) == kBadLabel;
-      const V weight = counted ? labels_.weights_at(i) : V{};
-      const V log_sum = counted ? state.log_sum() : V{};
-      const V loss =
-          counted ? state.loss(log_sum, load<V>(label_logit_ + i), weight, smoothing) : V{};
-      const auto finite = magnitude(loss) < limit;
-      not_finite |= ~finite;
-      bad |= is_bad;
-      total_loss.add(loss);
-      total_weight.add(weight);
+      const V log_sum = labels_.at(i) >= 0 ? state.log_sum() : V{};
+      const auto finite = totals.add(
+          i, state.loss(log_sum, load<V>(label_logit_ + i), labels_.weights_at(i), smoothing),
+          losses);
       store_lanes(maxima + i, state.max, count - i);
       store_lanes(log_sums + i,
                   finite ? log_sum : with_sign_bit<Vector<Unsigned<sizeof(Real)>>, Real>(log_sum),
                   count - i);
-      store(losses + i, is_bad ? not_a_number<V>() : loss);
     }
     if (problem_.loss.reduction == Reduction::kNone)
       write_tile(problem_.loss.values, begin, count, losses);
-    return {total_loss.total(), total_weight.total(),
-            uint32_t{any_lane(bad)} << CrossEntropy::kTarget | uint32_t{any_lane(not_finite)}
-                                                                   << CrossEntropy::kLogits,
-            0};
+    return totals.value();
   }
 
   const CrossEntropy& problem_;
@@ -213,7 +196,7 @@ class ForwardPass {
   alignas(64) Real max_[kTile], sum_[kTile], spread_[kTile], label_logit_[kTile];
   Real weight_;  // of the classes seen so far, which is the same at every position
   Fingerprint fingerprint_;
-  Stage<T> stage_;
+  Stage<sizeof(T)> stage_;
 };
 
 }  // namespace

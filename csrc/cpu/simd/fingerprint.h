@@ -82,26 +82,28 @@ class PlanesPrint : public Print {
 
  public:
   PG_INLINE PlanesPrint(int64_t first_position, int first_class)
-      : class_keys_(kClassKeys<Real>.at(first_class % kPrintClasses)),
-        positions_(lane_numbers<uint32_t>() / ClassKeys<Real>::kWords + uint32_t(first_position)) {
+      : positions_(lane_numbers<uint32_t>() / ClassKeys<Real>::kWords + uint32_t(first_position)) {
     key = scrambled(first_class / kPrintClasses);
+    PG_UNROLL
+    for (int plane = 0; plane < kSize; ++plane) {
+      const Bits class_key = load<Bits>(kClassKeys<Real>.at(first_class % kPrintClasses + plane));
+      class_keys_[plane] = Words(splat<Vector<Bits>>(class_key));
+    }
   }
 
   template <class Mask>
   PG_INLINE void add_next(const Vector<Real> (&logits)[kSize], Mask counted) {
     Words of_classes{};
     PG_UNROLL
-    for (int plane = 0; plane < kSize; ++plane) {
-      const Bits class_key = load<Bits>(class_keys_ + plane * ClassKeys<Real>::kWords);
-      of_classes += multiply_halves(Words(logits[plane]), Words(splat<Vector<Bits>>(class_key)));
-    }
+    for (int plane = 0; plane < kSize; ++plane)
+      of_classes += multiply_halves(Words(logits[plane]), class_keys_[plane]);
     sums += (of_classes & Words(counted)) * position_key(positions_);
     positions_ += kLanes<Real>;
   }
 
  private:
-  const uint32_t* class_keys_;
   Words positions_;
+  Words class_keys_[kSize];
 };
 
 class Fingerprint {

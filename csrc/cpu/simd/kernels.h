@@ -33,6 +33,8 @@ struct Kernels {
   RejectsAny* rejects_any;
   Forward<CrossEntropy>* cross_entropy_forward;
   Backward<CrossEntropy, ClassScores, uint32_t>* cross_entropy_backward;  // gives a fingerprint
+  Forward<CrossEntropy>* two_classes_forward;  // saves nothing for a position
+  Backward<CrossEntropy, ClassScores, uint32_t>* two_classes_backward;
   Forward<Pointwise>* pointwise_forward;
   Backward<Pointwise, Operand>* pointwise_backward;
   MaskForward* segmentation_forward;
@@ -43,8 +45,8 @@ struct Kernels {
 namespace PG_ISA {
 
 RejectsAny rejects_any;
-Forward<CrossEntropy> cross_entropy_forward;
-Backward<CrossEntropy, ClassScores, uint32_t> cross_entropy_backward;
+Forward<CrossEntropy> cross_entropy_forward, two_classes_forward;
+Backward<CrossEntropy, ClassScores, uint32_t> cross_entropy_backward, two_classes_backward;
 Forward<Pointwise> pointwise_forward;
 Backward<Pointwise, Operand> pointwise_backward;
 MaskForward segmentation_forward;

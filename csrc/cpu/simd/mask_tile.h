@@ -6,6 +6,7 @@
 #include "core/heads.h"
 #include "cpu/simd/fingerprint.h"
 #include "cpu/simd/math.h"
+#include "cpu/simd/tiles.h"
 
 namespace pg::cpu::PG_ISA {
 
@@ -14,7 +15,8 @@ template <class T>
 class Buffer {
  public:
   explicit Buffer(int64_t count) {
-    const size_t bytes = ceil_div(count * sizeof(T) + 1, 64) * 64;
+    if (count == 0) return;
+    const size_t bytes = ceil_div(count * sizeof(T), 64) * 64;
     data_ = static_cast<T*>(std::aligned_alloc(64, bytes));
     if (!data_) std::abort();  // nothing may be thrown across OpenMP's threads
     memset(static_cast<void*>(data_), 0, bytes);
@@ -25,7 +27,7 @@ class Buffer {
   PG_INLINE operator T*() const { return data_; }
 
  private:
-  T* data_;
+  T* data_ = nullptr;
 };
 
 template <class Real>
@@ -55,7 +57,7 @@ struct MaskTile {
   using V = Vector<Real>;
   using Bits = Vector<Unsigned<sizeof(Real)>>;
   using Math = std::conditional_t<sizeof(Real) == 4, QuickMath, VectorMath<Real>>;
-  static constexpr int kGroup = 4;
+  static constexpr int kGroup = 2;
 
   Slots<V> label, weight;
   Slots<V> values;  // the loss, or in the backward pass its gradient
@@ -112,15 +114,8 @@ struct MaskRun {
         read_tile<Real>(plane, begin, count, dense + c * stride);
       return;
     }
-    const int classes = problem.classes;
-    const Predicate valid = problem.valid_labels;
-    const double ignored = problem.ignored_value;
-    visit_dtype(problem.target.dtype, [&](auto element) {
-      using T = typename decltype(element)::Type;
-      gather<T, int32_t>(problem.target, begin, count, classified_, [=](T stored) PG_LAMBDA {
-        return Segmentation::classify(stored, classes, valid, ignored);
-      });
-    });
+    read_labels(problem.target, begin, count,
+                {problem.classes, problem.valid_labels, problem.ignored_value}, classified_);
     for (int i = 0; i < count; ++i) label[i] = classified_[i];
     if (const auto* weights = static_cast<const Real*>(problem.weight)) {
       for (int i = 0; i < count; ++i) weight[i] = weights[greater(classified_[i], 0)];
@@ -136,10 +131,8 @@ struct MaskRun {
 template <class Real>
 void stage_logits(const ClassScores& logits, int c, int64_t begin, int count, Real* plane,
                   Fingerprint& fingerprint) {
-  Operand source = logits.rows;
-  source.data += c * logits.class_stride;
   store(plane + count / kLanes<Real> * kLanes<Real>, Vector<Real>{});
-  read_tile(source, begin, count, plane);
+  read_tile(logits.plane(c), begin, count, plane);
   for (int first = 0; first < count; first += kPrintClasses) {
     RowPrint<Real> print(begin + first + c * int64_t{0x9e3779b1}, 0);
     for (int i = 0; i < lesser(count - first, kPrintClasses); i += kLanes<Real>)

@@ -9,6 +9,14 @@
 
 namespace pg::cpu::PG_ISA {
 
+// A tile's worth, from `first` on.
+template <class Real>
+PG_INLINE void fetch_labels(const Segmentation& problem, const char* labels, int first) {
+  PG_UNROLL
+  for (int i = 0; i < kTilePositions<Real>; i += 8)
+    prefetch(labels, (first + i) * problem.target.layout.stride[0]);
+}
+
 // Runs are copied, since planes a power of two apart would evict each other between two sweeps.
 template <class Real, class Work>
 uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassScores* gradient,
@@ -45,9 +53,7 @@ uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassSc
     const char *const next_logits = logits.rows.at(next), *const next_labels =
                                                               problem.target.at(next);
     for (int i = 0; i < count; i += kTilePositions<Real>) {
-      PG_UNROLL
-      for (int lane = 0; lane < kTilePositions<Real>; lane += 8)
-        prefetch(next_labels, (i + lane) * problem.target.layout.stride[0]);
+      fetch_labels<Real>(problem, next_labels, i);
       tile.label = load_slots<Real>(run.label + i);
       tile.weight = load_slots<Real>(run.weight + i);
       tile.values = load_slots<Real>(run.values + i);
@@ -60,11 +66,8 @@ uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassSc
     }
     if (!gradient && !run.is_reduced())
       write_tile<Real>(problem.loss.values, begin, count, run.values);
-    for (int c = 0; gradient && c < planes; ++c) {
-      Operand plane = gradient->rows;
-      plane.data += c * gradient->class_stride;
-      write_tile<Real>(plane, begin, count, staged + c * run.stride);
-    }
+    for (int c = 0; gradient && c < planes; ++c)
+      write_tile<Real>(gradient->plane(c), begin, count, staged + c * run.stride);
   }
   return fingerprint.value();
 }
@@ -189,7 +192,10 @@ class ResizedWalk {
     tile.stride = kPositions;
     tile.weight = load_slots<Real>(run_.weight);
     alignas(64) Real picked[kPositions];
+    const char* const next_labels =
+        problem_.target.at(lesser(begin + count, problem_.positions - 1));
     for (int round = 0; round < rounds_; ++round) {
+      fetch_labels<Real>(problem_, next_labels, round * kPositions);
       const int* const outputs = outputs_ + round * kPositions;
       const auto pick = [&](const Real* values, Real* into) PG_LAMBDA {
         for (int place = 0; place < kPositions; ++place) into[place] = values[outputs[place]];

@@ -49,7 +49,13 @@ class VectorMath {
     return log_of(split.fraction, tiny ? split.exponent - 64 : split.exponent);
   }
 
-  static PG_INLINE V at_least(V floor, V x) { return greater(floor, x); }
+  // NaN stays NaN. Given a constant floor, GCC would compare and blend.
+  static PG_INLINE V at_least(V floor, V x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (kIsFloat) return _mm256_max_ps(floor, x);
+#endif
+    return greater(floor, x);
+  }
   static PG_INLINE V log_of_small(V x) { return log(x); }
   static PG_INLINE V log1p(V y) { return log1p_series<Real>(y, y / (2 + y)); }
   static PG_INLINE V divide(V a, V b) { return a / b; }
@@ -83,8 +89,9 @@ class VectorMath {
 // An exp with half the work. It errs by 2e-7, and by a rounding of x besides.
 struct QuickMath : VectorMath<float> {
   static PG_INLINE Vector<float> exp_nonpositive(Vector<float> x) {
-    const Vector<float> power = x * 1.4426950408889634f;
+    constexpr float kLog2E = 1.4426950408889634f;
 #if defined(__AVX512F__)
+    const Vector<float> power = x * kLog2E;
     const Vector<float> r =
         _mm512_maskz_reduce_ps(-1, power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     // The mask keeps out denormals, which some processors take a hundred cycles over.
@@ -92,9 +99,10 @@ struct QuickMath : VectorMath<float> {
         _mm512_cmp_ps_mask(power, splat<Vector<float>>(-125), _CMP_NLT_UQ), exp2_near_zero(r),
         power - r);
 #else
-    const Vector<float> shifted = power + kShifter;
-    return power < -125 ? Vector<float>{}
-                        : exp2_near_zero(power - (shifted - kShifter)) * power_of_two(shifted);
+    // At this floor, the bits of the power of two are those of 0.
+    x = at_least(splat<Vector<float>>(-127 / kLog2E), x);
+    const Vector<float> shifted = x * kLog2E + kShifter;
+    return exp2_near_zero(x * kLog2E - (shifted - kShifter)) * power_of_two(shifted);
 #endif
   }
 

@@ -1,62 +1,130 @@
-// Tests elements a vector at a time, ORing the verdicts so that the loop has no branch.
+// Tests elements a vector at a time, folding the results so that the loop has no branch.
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
+#include "cpu/strided.h"
 
 namespace pg::cpu::PG_ISA {
 namespace {
 
-constexpr int kAheadBytes = 4096;  // the hardware's own prefetching stops at each page's end
+constexpr int kAheadBytes = 4096;    // the hardware's own prefetching stops at each page's end
+constexpr int kLongestPeriod = 256;  // bytes
 
-// ORs verdicts(bits) over the elements. Some are visited twice.
-template <class Bits, class Verdicts>
-PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdicts&& of_bits) {
+// A layout as rows that lie so close together that reading the gaps too is quickest.
+struct CloseRows {
+  int64_t width, step;  // of a row
+  Layout starts;
+
+  // False if the layout is not of that kind.
+  PG_INLINE bool find(const Layout& layout, int64_t bytes) {
+    const int inner = layout.ndim > 1 && layout.size[0] < 32;
+    width = inner ? layout.size[0] : 1;
+    step = layout.stride[0];
+    const int64_t period = layout.stride[inner];
+    if (layout.size[inner] < 64 || (step | period) % bytes || period <= (width - 1) * step ||
+        period > lesser<int64_t>(width * kVectorBytes, kLongestPeriod))
+      return false;
+    starts.ndim = layout.ndim - inner;
+    memcpy(starts.size, layout.size + inner, starts.ndim * sizeof(int64_t));
+    memcpy(starts.stride, layout.stride + inner, starts.ndim * sizeof(int64_t));
+    return true;
+  }
+};
+
+// Folds mark(bits) over the elements, by OR or by taking the highest. Some are visited twice, and
+// some neighbours of the range as well.
+template <class Bits, bool kHighest, class Mark>
+class Marks {
   using V = Vector<Bits>;
-  const int64_t stride = scan.values.layout.stride[0];
-  // For data that is in the caches already, prefetching only costs.
-  const bool is_beyond_cache = scan.count * sizeof(Bits) > (32 << 20);
-  V rejected{};
-  const auto verdicts = [&](const void* address) PG_LAMBDA { return V(of_bits(load<V>(address))); };
 
-  // Strided and very short runs are gathered here, so that they too are tested as vectors.
-  constexpr int kCapacity = 1024;
-  Bits gathered[kCapacity + kLanes<Bits>];
-  int64_t held = 0;
-  const auto test_gathered = [&]() PG_LAMBDA {
-    store(gathered + held, splat<V>(gathered[0]));
-    for (int64_t i = 0; i < held; i += kLanes<Bits>) rejected |= verdicts(gathered + i);
-    held = 0;
-  };
+ public:
+  PG_INLINE Marks(const Scan& scan, Mark mark) : scan_(scan), mark_(mark) {}
 
-  scan.values.layout.for_each_run(
-      begin, count, [&](int64_t offset, int64_t, int64_t length) PG_LAMBDA {
-        const char* run = scan.values.data + offset;
-        if (stride == sizeof(Bits) && length >= kLanes<Bits>) {
-          // The first and last vector overlap their neighbours, so that the rest can be aligned.
-          const char* const last = run + length * sizeof(Bits) - kVectorBytes;
-          rejected |= verdicts(run) | verdicts(last);
-          run += -uintptr_t(run) % kVectorBytes / sizeof(Bits) * sizeof(Bits);
-          for (; last - run >= 3 * kVectorBytes; run += 4 * kVectorBytes) {
-            PG_UNROLL
-            for (int line = 0; line < 4 * kVectorBytes; line += 64) {
-              if (is_beyond_cache) prefetch(run, kAheadBytes + line);
-            }
-            rejected |= (verdicts(run) | verdicts(run + kVectorBytes)) |
-                        (verdicts(run + 2 * kVectorBytes) | verdicts(run + 3 * kVectorBytes));
-          }
-          for (; run < last; run += kVectorBytes) rejected |= verdicts(run);
-          return;
-        }
-        for (int64_t done = 0; done < length;) {
-          const int64_t piece = lesser(length - done, kCapacity - held);
-#pragma GCC unroll 4
-          for (int64_t i = 0; i < piece; ++i)
-            gathered[held + i] = load<Bits>(run + (done + i) * stride);
-          done += piece;
-          if ((held += piece) == kCapacity) test_gathered();
-        }
+  PG_INLINE Bits of_range(int64_t begin, int64_t count) const {
+    const Operand& values = scan_.values;
+    V marks{};
+    if (has_long_runs(values, sizeof(Bits))) {
+      values.layout.for_each_run(begin, count, [&](int64_t offset, int64_t, int64_t length) {
+        marks = fold(marks, of_run(values.data + offset, length));
       });
-  if (held) test_gathered();
-  return any_lane(rejected);
+    } else if (CloseRows rows; rows.find(values.layout, sizeof(Bits))) {
+      marks = of_rows(rows, begin / rows.width, ceil_div(begin + count, rows.width));
+    } else {
+      constexpr int kPiece = 1024;
+      alignas(64) char piece[kPiece * sizeof(Bits)];
+      for (int64_t done = 0; done < count; done += kPiece) {
+        const int64_t length = lesser<int64_t>(count - done, kPiece);
+        gather(values, begin + done, length, piece);
+        marks = fold(marks, of_run(piece, length));
+      }
+    }
+    return reduce_lanes<Bits>(marks, [](auto a, auto b) PG_LAMBDA { return fold(a, b); });
+  }
+
+ private:
+  template <class T>
+  static PG_INLINE T fold(T a, T b) {
+    return kHighest ? greater(a, b) : T(a | b);
+  }
+
+  PG_INLINE V at(const char* address) const { return V(mark_(load<V>(address))); }
+
+  PG_INLINE V of_few(const char* run, int count) const {
+    const V marks = V(mark_(load_lanes(reinterpret_cast<const Bits*>(run), count)));
+    return lane_numbers<Bits>() < Bits(count) ? marks : V{};
+  }
+
+  PG_NO_INLINE V of_run(const char* run, int64_t length) const {
+    if (length < kLanes<Bits>) return of_few(run, length);
+    // For data that is in the caches already, prefetching only costs.
+    const bool is_beyond_cache = scan_.count * sizeof(Bits) > (32 << 20);
+    // The first and last vector overlap their neighbours, so that the rest can be aligned.
+    const char* const last = run + length * sizeof(Bits) - kVectorBytes;
+    V marks = fold(at(run), at(last));
+    run += -uintptr_t(run) % kVectorBytes / sizeof(Bits) * sizeof(Bits);
+    for (; last - run >= 3 * kVectorBytes; run += 4 * kVectorBytes) {
+      PG_UNROLL
+      for (int line = 0; line < 4 * kVectorBytes; line += 64) {
+        if (is_beyond_cache) prefetch(run, kAheadBytes + line);
+      }
+      marks = fold(marks, fold(fold(at(run), at(run + kVectorBytes)),
+                               fold(at(run + 2 * kVectorBytes), at(run + 3 * kVectorBytes))));
+    }
+    for (; run < last; run += kVectorBytes) marks = fold(marks, at(run));
+    return marks;
+  }
+
+  PG_NO_INLINE V of_rows(const CloseRows& rows, int64_t first, int64_t end) const {
+    const int period = rows.starts.stride[0], advance = kVectorBytes % period;
+    // Set at the elements and clear in the gaps.
+    char pattern[kLongestPeriod + kVectorBytes] = {};
+    for (int x = 0; x < rows.width; ++x) store(pattern + x * rows.step, Bits(~Bits{}));
+    for (int i = period; i < period + kVectorBytes; ++i) pattern[i] = pattern[i - period];
+    V marks{};
+    rows.starts.for_each_run(first, end - first, [&](int64_t offset, int64_t, int64_t length) {
+      const char* run = scan_.values.data + offset;
+      int64_t left = (length - 1) * period + (rows.width - 1) * rows.step + sizeof(Bits);
+      int phase = 0;
+      for (; left >= kVectorBytes; left -= kVectorBytes, run += kVectorBytes) {
+        marks = fold(marks, at(run) & load<V>(pattern + phase));
+        phase += phase < period - advance ? advance : advance - period;
+      }
+      marks = fold(marks, of_few(run, left / sizeof(Bits)) & load<V>(pattern + phase));
+    });
+    return marks;
+  }
+
+  const Scan& scan_;
+  const Mark mark_;
+};
+
+template <class Bits, class Verdicts>
+PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdicts verdicts) {
+  return Marks<Bits, false, Verdicts>(scan, verdicts).of_range(begin, count);
+}
+
+template <class Bits, class Mark>
+PG_INLINE Bits highest_mark(const Scan& scan, int64_t begin, int64_t count, Mark mark) {
+  return Marks<Bits, true, Mark>(scan, mark).of_range(begin, count);
 }
 
 // A third of the exact test's work, for floats that are labels: no lane is set if all are whole, in
@@ -70,12 +138,12 @@ bool has_unusual_floats(const Scan& scan, int64_t begin, int64_t count) {
   if (valid.first != 0 || valid.count == 0) return true;
   const V ignored = splat<V>(scan.predicate.ignore_mask ? scan.predicate.ignore_bits : 0);
   const V highest = splat<V>(truncated_magnitude(valid.count - 1, kFormat));
-  return any_verdict<Bits>(scan, begin, count, [&](V bits) PG_LAMBDA {
+  return any_verdict<Bits>(scan, begin, count, [=](V bits) PG_LAMBDA {
     V nearest = bits;
     if constexpr (sizeof(T) == 2) {
-      nearest = truncated_magnitude(nearest, kFormat);
+      nearest = truncated_magnitude(nearest, format_of(kDType));
     } else {
-      const T rounder = uint64_t{1} << kFormat.mantissa;
+      const T rounder = uint64_t{1} << format_of(kDType).mantissa;
       nearest = V((Vector<T>(nearest) + rounder) - rounder);
     }
     return bits != ignored ? lesser(nearest, highest) ^ bits : V{};
@@ -85,12 +153,27 @@ bool has_unusual_floats(const Scan& scan, int64_t begin, int64_t count) {
 template <class Element, bool kWholeFloats>
 bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
   using Bits = Unsigned<sizeof(typename Element::Type)>;
+  using V = Vector<Bits>;
+  const auto [low, high] = scan.predicate.valid;
   if constexpr (kWholeFloats) {
     if (!has_unusual_floats<typename Element::Type, Element::kDType>(scan, begin, count))
       return false;
+  } else if constexpr (sizeof(Bits) < 8 || kVectorBytes == 64) {  // where a max is one instruction
+    // The two commonest tests come down to a maximum, at half the work.
+    constexpr Bits kSign = format_of(Element::kDType).sign_bit();
+    const bool starts_at_zero = low.first == 0 && low.count > 0;
+    if (starts_at_zero && high.count <= 1) {  // labels and probabilities
+      const V exception = splat<V>(high.count ? high.first : 0);
+      const auto mark = [=](V bits) PG_LAMBDA { return bits == exception ? V{} : bits; };
+      return highest_mark<Bits>(scan, begin, count, mark) >= low.count;
+    }
+    if (starts_at_zero && high.first == kSign && high.count == low.count) {  // finite floats
+      const auto mark = [](V bits) PG_LAMBDA { return bits & Bits(kSign - 1); };
+      return highest_mark<Bits>(scan, begin, count, mark) >= low.count;
+    }
   }
-  const LaneTest<Vector<Bits>> test(scan.predicate);
-  return any_verdict<Bits>(scan, begin, count, [&](Vector<Bits> bits) PG_LAMBDA {
+  const LaneTest<V> test(scan.predicate);
+  return any_verdict<Bits>(scan, begin, count, [=](V bits) PG_LAMBDA {
     return test.template rejects<kWholeFloats>(bits, format_of(Element::kDType));
   });
 }

@@ -13,6 +13,8 @@ class ForwardWork {
   using Tile = MaskTile<Real>;
   using V = Vector<Real>;
   static constexpr int kTilesInFloat = 32;  // then the sums move to doubles
+  // Of a small matrix. Neighbours mostly add to one cell, and would each wait for the last.
+  static constexpr int kCopies = 4, kMostCopiedClasses = 32;
 
  public:
   ForwardWork(const Segmentation& problem, MaskResults results)
@@ -20,9 +22,13 @@ class ForwardWork {
         results_(results),
         limit_(problem.loss.term_limit<Real>()),
         total_weight_(problem.weight ? problem.sum_weights(0, 1) : problem.classes),
-        sums_(problem.sums ? problem.classes : 0) {}
+        sums_(problem.sums ? problem.classes : 0),
+        copy_size_(problem.counts && problem.classes <= kMostCopiedClasses
+                       ? problem.classes * problem.classes
+                       : 0),
+        copies_(kCopies * copy_size_) {}
 
-  __attribute__((noinline)) void operator()(Tile& given) {
+  PG_NO_INLINE void operator()(Tile& given) {
     Tile tile = given;  // a copy that no store can alias
     tile.sums = sums_;
     const Scores<V> scores = problem_.head == Head::kSoftmax   ? score<SoftmaxHead>(tile)
@@ -40,23 +46,33 @@ class ForwardWork {
       HeadFor<SoftmaxHead, Tile> head(problem_);
       head.set_total_weight(total_weight_);
       const V one = splat<V>(1);
-      write_gradient(problem_, head, tile, 0, Slots<V>{one, one, one, one}, scores.norms);
+      head.specialised([&](const auto& known) PG_LAMBDA {
+        write_gradient(problem_, known, tile, 0, Slots<V>{one, one, one, one}, scores.norms);
+      });
     }
     if (problem_.sums && ++tiles_ % kTilesInFloat == 0) move_sums();
   }
 
   Totals finish(uint32_t fingerprint) {
     if (problem_.sums) move_sums();
+    for (int copy = 0; copy < kCopies; ++copy) {
+      for (int i = 0; i < copy_size_; ++i) results_.counts[i] += copies_[copy * copy_size_ + i];
+    }
     return {loss_.total(), weight_.total(),
-            uint32_t{any_lane(bad_)} << Segmentation::kTarget | uint32_t{any_lane(not_finite_)}
-                                                                    << Segmentation::kLogits,
-            fingerprint};
+            Segmentation::suspects(any_lane(bad_), any_lane(not_finite_)), fingerprint};
   }
 
  private:
   template <template <class...> class Head>
   PG_INLINE Scores<V> score(Tile& tile) const {
-    return HeadFor<Head, Tile>(problem_).forward(tile);
+    const HeadFor<Head, Tile> head(problem_);
+    if constexpr (HeadFor<Head, Tile>::kHasNorm) {
+      return head.forward(tile);
+    } else {
+      Scores<V> scores;
+      head.specialised([&](const auto& known) PG_LAMBDA { scores = known.forward(tile); });
+      return scores;
+    }
   }
 
   PG_INLINE Scores<V> count(Tile& tile) const {
@@ -72,10 +88,14 @@ class ForwardWork {
       store(columns + k * kLanes<Real>,
             __builtin_convertvector(is_known ? predicted[k] : V{}, Ints));
     }
-    int64_t* const counts = results_.counts;
-    const int64_t classes = problem_.classes;
+    int64_t* const counts = copy_size_ ? copies_ : results_.counts;
+    const int64_t classes = problem_.classes, copy_size = copy_size_;
+    int64_t cells[kTilePositions<Real>];
     for (int i = 0; i < kTilePositions<Real>; ++i)
-      counts[greater(rows[i], 0) * classes + columns[i]] += rows[i] >= 0;
+      cells[i] = uint32_t(i % kCopies * copy_size + columns[i]) +
+                 uint64_t{uint32_t(greater(rows[i], 0))} * uint32_t(classes);
+#pragma GCC unroll 4
+    for (int i = 0; i < kTilePositions<Real>; ++i) counts[cells[i]] += rows[i] >= 0;
     return scores;
   }
 
@@ -94,6 +114,8 @@ class ForwardWork {
   const MaskResults results_;
   const Real limit_, total_weight_;
   Buffer<ClassSums<V>> sums_;
+  const int copy_size_;
+  Buffer<int64_t> copies_;
   DoubleSum<Real> loss_, weight_;
   Vector<IndexOf<Real>> bad_{}, not_finite_{};
   int tiles_ = 0;
@@ -107,7 +129,7 @@ struct BackwardWork {
   int item;
   Real shared_upstream = problem.upstream_at<Real>(0);
 
-  __attribute__((noinline)) void operator()(const Tile& given) const {
+  PG_NO_INLINE void operator()(const Tile& given) const {
     Tile tile = given;  // a copy that no store can alias
     if (problem.loss.reduction != Reduction::kNone) {
       PG_EACH_SLOT(k) tile.values[k] = splat<Vector<Real>>(shared_upstream);
@@ -119,7 +141,11 @@ struct BackwardWork {
   PG_INLINE void write(Tile& tile) const {
     HeadFor<Head, Tile> head(problem);
     head.set_total_weight(problem.total_weight<Real>());
-    write_gradient(problem, head, tile, item, tile.values);
+    Slots<Norm<Vector<Real>>> norms{};
+    if constexpr (HeadFor<Head, Tile>::kHasNorm) norms = head.norms(tile, item);
+    head.specialised([&](const auto& known) PG_LAMBDA {
+      write_gradient(problem, known, tile, item, tile.values, norms);
+    });
   }
 };
 

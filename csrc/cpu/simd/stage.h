@@ -5,74 +5,30 @@
 
 namespace pg::cpu::PG_ISA {
 
-template <class T>
+// It holds kBytes-wide elements of `size` classes, a power of two up to kPlanes.
+template <int kBytes>
 class Stage {
-  using Bits = Unsigned<sizeof(T)>;
+  using Bits = Unsigned<kBytes>;
 
  public:
-  template <int kSize>
-  Planes fill(const ClassScores& scores, int first_class, int64_t begin, int count) {
-    const int64_t stride = scores.class_stride;
-    for (int plane = 0; plane < kSize; ++plane)
-      memset(&planes_[plane][count], 0, kLanes<RealOf<T>> * sizeof(T));
-    if (scores.is_row_major(kSize)) {
-      split<kSize>(reinterpret_cast<const Bits*>(scores.rows.at(begin)) + first_class, count);
-    } else if (scores.has_adjacent_classes()) {
-      for_each_row(scores, begin, count, [&](int i, const char* row) PG_LAMBDA {
-        memcpy(rows_ + i * kSize, row + first_class * sizeof(T), kSize * sizeof(T));
-      });
-      split<kSize>(rows_, count);
-    } else {
-      for_each_row(scores, begin, count, [&](int i, const char* row) PG_LAMBDA {
-        PG_UNROLL
-        for (int plane = 0; plane < kSize; ++plane)
-          planes_[plane][i] = load<Bits>(row + (first_class + plane) * stride);
-      });
-    }
-    return {reinterpret_cast<char*>(planes_), sizeof(planes_[0])};
+  // A tile's planes: where they lie, or their copy in here.
+  PG_INLINE Planes planes_for(TilePlan plan, const ClassScores& scores, int first_class, int size,
+                              int64_t begin) {
+    return plan.walk == Walk::kPlanes ? planes_of(scores, first_class, begin)
+                                      : fill(scores, first_class, size, begin, plan.count);
   }
 
-  template <int kSize>
-  void drain(const ClassScores& scores, int first_class, int64_t begin, int count) {
-    const int64_t stride = scores.class_stride;
-    if (scores.is_row_major(kSize)) {
-      join<kSize>(reinterpret_cast<Bits*>(scores.rows.at(begin)) + first_class, count);
-    } else if (scores.has_adjacent_classes()) {
-      join<kSize>(rows_, count);
-      for_each_row(scores, begin, count, [&](int i, char* row) PG_LAMBDA {
-        memcpy(row + first_class * sizeof(T), rows_ + i * kSize, kSize * sizeof(T));
-      });
-    } else {
-      for_each_row(scores, begin, count, [&](int i, char* row) PG_LAMBDA {
-        PG_UNROLL
-        for (int plane = 0; plane < kSize; ++plane)
-          store(row + (first_class + plane) * stride, planes_[plane][i]);
-      });
-    }
-  }
+  void drain(const ClassScores& scores, int first_class, int size, int64_t begin, int count);
 
  private:
-  // With a constant row length, the compiler turns these two into vector shuffles.
+  Planes fill(const ClassScores& scores, int first_class, int size, int64_t begin, int count);
   template <int kSize>
-  __attribute__((noinline)) void split(const Bits* __restrict rows, int count) {
-    for (int64_t i = 0; i < count; ++i) {
-      PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane)
-        planes_[plane][i] = load<Bits>(rows + i * kSize + plane);
-    }
-  }
-
+  void split(const Bits* __restrict rows, int count);
   template <int kSize>
-  __attribute__((noinline)) void join(Bits* __restrict rows, int count) const {
-    for (int64_t i = 0; i < count; ++i) {
-      PG_UNROLL
-      for (int plane = 0; plane < kSize; ++plane)
-        store(rows + i * kSize + plane, planes_[plane][i]);
-    }
-  }
+  void join(Bits* __restrict rows, int count) const;
 
   // The padding takes a last partial vector, and keeps the planes out of each other's cache sets.
-  alignas(64) Bits planes_[kPlanes][kStagedTile + 64 / sizeof(T)];
+  alignas(64) Bits planes_[kPlanes][kStagedTile + 64 / kBytes];
   alignas(64) Bits rows_[kPlanes * kStagedTile];
 };
 
