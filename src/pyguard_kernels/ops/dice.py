@@ -9,7 +9,7 @@ from torch import Tensor
 from pyguard_kernels.ops import fusing, masks, tensor_types
 from pyguard_kernels.ops.fused_segmentation import SIGMOID, SOFTMAX, MaskOptions, fused_segmentation
 from pyguard_kernels.ops.labels import require_class_weights
-from pyguard_kernels.runtime import arguments
+from pyguard_kernels.runtime import arguments, kinds
 from pyguard_kernels.runtime.casts import refuse_dtype
 
 _HEADS = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
@@ -139,11 +139,16 @@ def safe_dice_loss(
             raise ValueError(f"{op}: input has one channel, so it has no background to leave out")
         sums = sums[..., 1:]
     sums = sums.sum(1) if batch else sums
-    # Indexed, since a DTensor cannot differentiate an unpacking of which a part goes unused.
-    dice = 1 - _dice_scores(sums[0], sums[2 if squared else 1], sums[3], smooth).mean()
+    hits, predicted, of_squares, targeted = _unbound(sums)
+    dice = 1 - _dice_scores(hits, of_squares if squared else predicted, targeted, smooth).mean()
     # Unwanted, the loss is 0, or NaN while a failure is pending.
-    total: Tensor = dice + (cross_entropy or 1) * loss
+    total: Tensor = dice.add(loss, alpha=cross_entropy or 1)
     return total.to(fusing.autocast_dtype(input, input.dtype))
+
+
+def _unbound(sums: Tensor) -> tuple[Tensor, ...]:
+    # One step for autograd, but a DTensor cannot differentiate it if a part goes unused.
+    return tuple(sums[i] for i in range(4)) if kinds.is_dtensor(sums) else sums.unbind()
 
 
 def _dice_scores(hits: Tensor, predicted: Tensor, targeted: Tensor, smooth: float) -> Tensor:
