@@ -40,7 +40,7 @@ format: .venv/dev.txt
 bench: .venv/dev.txt build
 	for suite in checks losses segmentation failures step sweep; do $(BIN)/python -m benchmarks $$suite || exit; done
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks losses --out results/losses-thp
-	for script in deferred guard scan samples commands; do $(BIN)/python -m benchmarks.$$script || exit; done
+	for script in growth deferred guard skipping scan samples commands; do $(BIN)/python -m benchmarks.$$script || exit; done
 
 sanitize: .venv/dev.txt build
 	$(BIN)/python -m tools.sanitize

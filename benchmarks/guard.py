@@ -156,7 +156,12 @@ def decoder(device: str) -> Training:
 
 
 def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[str]]]:
-    tools = ["guard", "guard, deferred", "watch", "detect_anomaly"]
+    of_compiled = [
+        "guard",
+        *["guard, deferred"] * (device == "cuda"),
+        "watch",
+    ]  # a CPU never defers
+    tools = [*of_compiled, "detect_anomaly"]
     yield "U-Net", partial(segmentation, 32, 19, 96, device), tools
     yield (
         f"U-Net, {CLASSES} classes",
@@ -167,8 +172,8 @@ def trainings(device: str) -> Iterator[tuple[str, Callable[[], Training], list[s
     yield f"U-Net{WATCHED}", partial(segmentation, 32, 19, 96, device), ["watch"]
     yield f"BERT{WATCHED}", partial(bert, device), ["watch"]
     yield f"Decoder{WATCHED}", partial(decoder, device), ["watch"]
-    yield f"SegFormer{COMPILED}", partial(segformer, device), tools[:3]
-    yield f"BERT{COMPILED}", partial(bert, device), tools[:3]
+    yield f"SegFormer{COMPILED}", partial(segformer, device), of_compiled
+    yield f"BERT{COMPILED}", partial(bert, device), of_compiled
 
 
 def step_case(name: str, training: Training, tools: list[str]) -> Case:
