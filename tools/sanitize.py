@@ -36,6 +36,8 @@ def main() -> None:
         "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch leak at exit by design
         "PYGUARD_EMULATOR": str(emulator.build(folder / "emulator", FLAGS)),
         "PYGUARD_EXAMPLES": examples,
+        "PYTHONPATH": str(package.parent),  # for pytest's workers too
+        "OMP_WAIT_POLICY": "passive",
     }
     tests = [
         Path("tests", name).resolve()
@@ -45,7 +47,8 @@ def main() -> None:
         f"import sys, pytest, pyguard_kernels as pg; assert pg.__path__ == [{str(package)!r}]; "
         "sys.exit(pytest.main())"
     )
-    command = [sys.executable, "-c", script, "-q", "--capture=sys", "-m", "not slow", *tests]
+    options = ["-q", "--capture=sys", "-m", "not slow", "--numprocesses=auto", "--dist=worksteal"]
+    command = [sys.executable, "-c", script, *options, *tests]
     sys.exit(subprocess.run(command, env=environment, cwd=package.parent).returncode)
 
 
