@@ -102,6 +102,6 @@ def with_checked_labels(
         loss = loss if labels is given else None
     if loss is None:
         loss = already_checked(compute, labels)
-    if inspect:
+    if inspect is not None:  # torch 2.10 cannot compile the truth of a function
         inspect(loss, labels)
     return loss if is_bad is None else poisoned(loss, is_bad, reduction)
