@@ -67,6 +67,14 @@ def assert_as_torch(name, *arguments, **options):
     torch.testing.assert_close(values, expected[1])
 
 
+def skip_unless_torch_shards(function, *arguments, **options):
+    try:
+        outcome(function, *arguments, **options)
+    except NotImplementedError as error:
+        assert torch.__version__ < (2, 13)
+        pytest.skip(f"in this torch: {error}")
+
+
 @contextlib.contextmanager
 def emulated():
     real, backend.native = backend.native, emulator.modules()[0]
@@ -109,20 +117,42 @@ def replicated_logits_are_fused(mesh):
     assert report_of(pg.safe_cross_entropy, x, spread(mesh, BAD)).positions == [(1,), (3,)]
 
 
+def spread_batch(mesh, logits, labels, placement):
+    x = spread(mesh, logits.detach(), placement).requires_grad_()
+    return x, spread(mesh, labels, placement if placement == Shard(0) else None)
+
+
+def assert_as_plain(mesh, placements, names):
+    logits, labels = segmentation_batch()
+    for placement, name in itertools.product(placements, names):
+        x, y = spread_batch(mesh, logits, labels, placement)
+        loss, expected = SEGMENTATION[name](x, y).full_tensor(), SEGMENTATION[name](logits, labels)
+        torch.testing.assert_close(loss, expected)
+        gradient = torch.autograd.grad(loss, x)[0].full_tensor()
+        torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits)[0])
+
+
 @case
-def segmentation_ops_give_the_plain_results(mesh):
+def segmentation_losses_give_the_plain_results(mesh):
+    assert_as_plain(mesh, [Replicate()], ["sigmoid dice", "sums"])
+    assert_as_plain(mesh, [Replicate(), Shard(0), Shard(1)], ["dice", "focal"])
+
+
+@case
+def losses_that_use_torchs_resize_give_the_plain_results(mesh):
+    """Shards do, and so does a replica with plain class weights."""
+    x = spread(mesh, torch.ones(2, 2, 2, 2), Shard(0))
+    skip_unless_torch_shards(F.interpolate, x, size=(4, 4), mode="bilinear")
+    assert_as_plain(mesh, [Shard(0), Shard(1)], ["sigmoid dice", "sums"])
+    assert_as_plain(mesh, [Replicate(), Shard(0), Shard(1)], ["upsample", "dice and cross entropy"])
+
+
+@case
+def the_confusion_matrix_is_the_plain_one(mesh):
     logits, labels = segmentation_batch()
     matrix = pg.confusion_matrix(logits, labels, upsample=True)
     for placement in Replicate(), Shard(0), Shard(1):
-        x = spread(mesh, logits.detach(), placement).requires_grad_()
-        y = spread(mesh, labels, placement if placement == Shard(0) else None)
-        for name in "upsample", "dice", "dice and cross entropy", "sigmoid dice", "sums", "focal":
-            loss, expected = (
-                SEGMENTATION[name](*operands) for operands in ((x, y), (logits, labels))
-            )
-            torch.testing.assert_close(loss.full_tensor(), expected)
-            gradient = torch.autograd.grad(loss.full_tensor(), x)[0].full_tensor()
-            torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits)[0])
+        x, y = spread_batch(mesh, logits, labels, placement)
         count = functools.partial(pg.confusion_matrix, x, y, upsample=True)
         assert torch.equal(count().to_local(), matrix)
         assert torch.equal(count(out=matrix.clone()), 2 * matrix)
@@ -166,19 +196,27 @@ def a_nan_in_one_shard_fails_every_rank(mesh):
     assert (report.name, report.positions) == expected
 
 
-@case
-def a_failure_on_one_rank_is_held_without_a_hang(mesh):
+def assert_held_without_a_hang(mesh, loss_of, target):
     x = spread(mesh, torch.rand(4, 10), Shard(0)).requires_grad_()
+    with pytest.raises(pg.GuardError), pg.deferred(all_ranks=True):
+        loss = loss_of(x, target).full_tensor()
+        loss.backward()
+    assert loss.isnan() and x.grad.full_tensor().isfinite().all()
+
+
+@case
+def a_bad_label_on_one_rank_is_held_without_a_hang(mesh):
+    labels = spread(mesh, torch.tensor([0, 1, 2, 10]), Shard(0))
+    assert_held_without_a_hang(mesh, pg.safe_cross_entropy, labels)
+
+
+@case
+def a_bad_target_on_one_rank_is_held_without_a_hang(mesh):
     soft = torch.rand(4, 10)
     soft[3, 0] = 2
-    for loss_of, target in [
-        (pg.safe_cross_entropy, spread(mesh, torch.tensor([0, 1, 2, 10]), Shard(0))),
-        (pg.safe_binary_cross_entropy_with_logits, spread(mesh, soft, Shard(1))),
-    ]:
-        with pytest.raises(pg.GuardError), pg.deferred(all_ranks=True):
-            loss = loss_of(x, target).full_tensor()
-            loss.backward()
-        assert loss.isnan() and x.grad.full_tensor().isfinite().all()
+    target = spread(mesh, soft, Shard(1))
+    skip_unless_torch_shards(F.binary_cross_entropy_with_logits, target, target)
+    assert_held_without_a_hang(mesh, pg.safe_binary_cross_entropy_with_logits, target)
 
 
 @case
@@ -292,21 +330,23 @@ def run_every_case(rank, folder):
     dist.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
     )
-    mesh, errors = init_device_mesh("cpu", (2,)), {}
+    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
     for name, function in CASES.items():
         torch.manual_seed(0)
         try:
             function(mesh)
-            errors[name] = ""
+            outcomes[name] = "passed", ""
+        except pytest.skip.Exception as skipped:
+            outcomes[name] = "skipped", skipped.msg
         except (Exception, pytest.fail.Exception):
-            errors[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(errors))
+            outcomes[name] = "failed", traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
     time.sleep(GLOO_LINGERS)
 
 
 @pytest.fixture(scope="module")
-def errors_by_rank(tmp_path_factory):
+def outcomes_by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     emulator.library()  # built once here, and not by both ranks at a time
     torch.multiprocessing.spawn(run_every_case, (folder,), nprocs=2)
@@ -314,6 +354,8 @@ def errors_by_rank(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_two_ranks(errors_by_rank, name):
-    for errors in errors_by_rank:
-        assert not errors[name], errors[name]
+def test_on_two_ranks(outcomes_by_rank, name):
+    states, texts = zip(*(outcomes[name] for outcomes in outcomes_by_rank), strict=True)
+    if states == ("skipped", "skipped"):
+        pytest.skip(texts[0])
+    assert states == ("passed", "passed"), "\n".join(texts)
