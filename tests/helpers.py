@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -25,6 +26,15 @@ def report_of(function, *args, **kwargs):
     with pytest.raises(pg.GuardError) as caught:
         function(*args, **kwargs)
     return caught.value.report
+
+
+def import_monai():
+    try:
+        return pytest.importorskip("monai")
+    except AttributeError as error:
+        if error.obj is not torch.jit:
+            raise
+        pytest.skip(f"MONAI cannot be imported: this torch has no jit.{error.name}")
 
 
 def flush_until_graphs_are_released():
@@ -94,6 +104,13 @@ def strided(draw, values, poison):
 # Seconds to wait before a rank exits. A gloo thread that drops its last work while Python
 # finalizes aborts the process.
 GLOO_LINGERS = 1
+# Two ranks may write their greetings into one another.
+_GREETING = re.compile(r".*(\[Gloo\]|peer ranks).*|\d*")
+
+
+def printed(done):
+    """A process's lines, without the greeting that gloo prints for each rank in torch 2.10."""
+    return [line for line in done.stdout.splitlines() if not _GREETING.fullmatch(line)]
 
 
 def run_script(folder, source, *launcher, env=(), timeout=180):

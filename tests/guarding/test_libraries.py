@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pyguard_kernels as pg
+from tests.helpers import import_monai
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +98,7 @@ def test_segformer():
 
 
 def test_monai_dice_and_cross_entropy():
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     model = monai.networks.nets.UNet(3, 1, 3, channels=(4, 8), strides=(2,))
     criterion = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
     volumes = monai.data.MetaTensor(torch.randn(2, 1, 8, 8, 8))

@@ -13,6 +13,7 @@ import pytest
 
 import pyguard_kernels
 from tests.conftest import HAS_GPU
+from tests.helpers import printed
 
 pytestmark = pytest.mark.slow
 
@@ -231,7 +232,7 @@ def test_lightnings_relaunched_ranks_inherit_it(start, loopback):
         fabric.barrier()
     """
     done = start("job.py", job=job, probe=PROBE)
-    assert done.stdout.splitlines()[-1:] == ["[1, 1]"], done.stderr  # gloo may print before that
+    assert printed(done) == ["[1, 1]"], done.stderr
 
 
 @pytest.mark.gpu

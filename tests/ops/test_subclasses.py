@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pyguard_kernels as pg
-from tests.helpers import report_of
+from tests.helpers import import_monai, report_of
 
 
 class Mask(Tensor):
@@ -35,7 +35,7 @@ class Bare(Tensor):
 
 
 def meta_tensor(t):
-    data = pytest.importorskip("monai.data")
+    data = import_monai().data
     return data.MetaTensor(t, affine=2 * torch.eye(4), meta={"case": f"of {t.dtype}"})
 
 
@@ -203,7 +203,7 @@ def test_a_subclass_that_replaces_the_loss_keeps_its_own_and_is_checked():
 
 
 def test_a_monai_network_trains_on_its_loaders_batches():
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     samples = [
         {"image": meta_tensor(torch.randn(1, 8, 8, 8)), "label": meta_tensor(torch.rand(8, 8, 8))}
         for _ in range(2)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import run_script
+from tests.helpers import printed, run_script
 
 pytestmark = pytest.mark.slow
 RUN = "-m", "pyguard_kernels", "run"
@@ -57,4 +57,4 @@ def test_the_rank_that_holds_the_sample_names_it(tmp_path):
             torch.multiprocessing.spawn(work, (Crops(pathlib.Path()),), 2)
     """
     done = run_script(tmp_path, source, *RUN)
-    assert done.stdout == "True f13.png\n", done.stderr
+    assert printed(done) == ["True f13.png"], done.stderr

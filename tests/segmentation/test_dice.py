@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
-from tests.helpers import report_of
+from tests.helpers import import_monai, report_of
 from tests.segmentation.inputs import VOID, assert_matches, batches, one_hot, resize, stored
 
 
@@ -146,7 +146,7 @@ def test_the_target_is_counted_past_two_to_the_24():
 )
 @pytest.mark.parametrize("channels", [1, 4])
 def test_against_monai(theirs, ours, channels):
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     if channels == 1:
         theirs, ours = {**theirs, "include_background": True}, {**ours, "include_background": True}
     logits = monai.data.MetaTensor(torch.randn(2, channels, 9, 10, 11)).requires_grad_()

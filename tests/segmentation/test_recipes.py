@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import pyguard_kernels as pg
-from tests.helpers import GLOO_LINGERS, ROOT
+from tests.helpers import GLOO_LINGERS, ROOT, import_monai
 from tests.manual.pages import examples_of
 from tests.segmentation.inputs import VOID, one_hot, resize
 
@@ -79,7 +79,7 @@ def test_segformer_with_trainer(accumulation, tmp_path):
 
 
 def test_monais_dice_ce_loss():
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     logits, labels = torch.randn(2, 4, 6, 7, 8), torch.randint(4, (2, 1, 6, 7, 8)).float()
     logits, labels = monai.data.MetaTensor(logits), monai.data.MetaTensor(labels)
     theirs = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True, include_background=False)
@@ -151,7 +151,7 @@ def test_nnunets_loss_over_two_ranks(tmp_path):
 
 
 def test_tversky_and_jaccard():
-    losses = pytest.importorskip("monai.losses")
+    losses = import_monai().losses
     batch = torch.randn(2, 4, 9, 11), torch.randint(4, (2, 1, 9, 11))
     theirs = losses.TverskyLoss(to_onehot_y=True, softmax=True, alpha=0.3, beta=0.7)
     assert_same_loss(recipes()["tversky_loss"], theirs, *batch)

@@ -9,6 +9,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import pyguard_kernels as pg
+from tests.helpers import import_monai
 from tests.valid_programs.registry import Tagger, batch, program, with_gradients
 
 
@@ -227,7 +228,7 @@ def segformer():
 
 @program
 def monai_on_meta_tensors():
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     model = monai.networks.nets.UNet(3, 1, 3, channels=(4, 8), strides=(2,))
     volumes = monai.data.MetaTensor(torch.randn(2, 1, 8, 8, 8), meta={"case": 7})
     labels = monai.data.MetaTensor(torch.randint(3, (2, 1, 8, 8, 8)).float())
