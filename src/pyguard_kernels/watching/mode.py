@@ -75,7 +75,8 @@ class Mode(TorchFunctionMode):
             with as_plain_tensors():
                 if is_float(t := args[0]):
                     is_loss = t.requires_grad and t.numel() == 1
-                    outputs.refuse_nan(t, op, after_model=kind is Kind.CONSUMES and not is_loss)
+                    reads = kind is Kind.CONSUMES
+                    outputs.refuse_nan(t, op, after_model=reads and not is_loss, once=reads)
         if kind is Kind.COPIES and not marks:
             return function(*args, **kwargs)
         first_node = torch_private.next_node_number()

@@ -29,18 +29,23 @@ class _Output(NamedTuple):
 _undecided: list[_Output] = []
 
 
-def refuse_nan(t: Tensor, what: str, after_model: bool = True) -> None:
-    """Fails if `t` holds a NaN that came from a watched model, or through one."""
+def refuse_nan(t: Tensor, what: str, after_model: bool = True, once: bool = False) -> None:
+    """Fails if `t` holds a NaN that came from a watched model, or through one.
+
+    With `once` one that has been reported passes, so that a failed batch's loss can be logged.
+    """
     sources = tuple(
         step
         for step in sources_of(t)
         if (step.is_pending or step.has_nan) and (step.is_after_model or not after_model)
     )
     if sources:
-        tracing.require_finite(t, partial(_explain, sources, what))
+        tracing.require_finite(t, partial(_explain, sources, what, once))
 
 
-def _explain(sources: Sources, what: str, facts: Facts, where: Where) -> Report | None:
+def _explain(sources: Sources, what: str, once: bool, facts: Facts, where: Where) -> Report | None:
+    if once:
+        sources = tuple(step for step in sources if not tracing.is_reported(step))
     return tracing.report_from(sources, True, Reached(what, where)) if facts.nan else None
 
 

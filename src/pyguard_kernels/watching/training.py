@@ -68,6 +68,7 @@ def _is_real() -> bool:
 def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if _is_real():
         progress.is_stepping |= the_mode.show(False)
+        updates.before_step(optimizer)
 
 
 def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

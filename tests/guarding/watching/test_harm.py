@@ -116,3 +116,45 @@ def test_a_nan_that_no_scale_cures_is_reported(place):
     model = chain(a=nn.Linear(2, 2), norm=Apply(lambda x, _: (x * 0).sqrt()))
     with pytest.raises(pg.GuardError, match="backward pass of sqrt"):
         _train_scaled(model, 2.0**-11, 5)
+
+
+def test_a_step_that_overflows_to_minus_inf_is_named(place):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 3e38)
+    with pytest.raises(pg.GuardError, match=r"step of SGD made weight -?Inf"), pg.watch(model):
+        model(torch.tensor([100.0])).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("masked_at", [0, 1])
+def test_a_table_may_hold_minus_inf_and_hides_no_other_parameter(place, masked_at):
+    table, other = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(()))
+    model = Apply(
+        lambda x, _: 100 * other - table.log_softmax(0)[0], nn.ParameterList([table, other])
+    )
+    optimizer = torch.optim.SGD([{"params": [table]}, {"params": [other]}], 0.1)
+    with pg.watch(model):
+        for step in range(3):
+            if step == masked_at:
+                table.data[1] = -torch.inf
+            model(None).backward()
+            optimizer.step()
+        pg.flush()
+        optimizer.param_groups[1]["lr"] = 3e38
+        with pytest.raises(pg.GuardError, match=r"made child\.1 "):
+            optimizer.step()
+            pg.flush()
+
+
+@pytest.mark.parametrize("log", [torch.Tensor.item, torch.Tensor.argmax, float])
+def test_logging_the_loss_of_a_dropped_step_costs_no_other(place, log):
+    model = chain(linear=nn.Linear(1, 1), root=Apply(lambda x, _: x.square()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pg.skip_bad_batches() as skipped, pg.watch(model):
+        for sign in 1, -1, 1, 1:
+            output = model(torch.ones(1))
+            loss = (sign * (output + 1)).sqrt()
+            loss.backward()
+            optimizer.step()
+            log(loss.detach() * 2)
+    assert skipped.count == 1
