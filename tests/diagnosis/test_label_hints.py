@@ -186,9 +186,9 @@ def test_one_mask_of_a_batch_is_not_taken_for_the_whole_set():
     masks = torch.randint(19, (8, 64, 64))
     masks[3, 30, 26:32] = 26
     assert causes(masks, classes(19)) == ["few_bad_labels"]
-    assert "6 of 32,768, all in sample 3" in advice(masks, classes(19))
+    assert "6 of 32,768, all in row 3 of the batch" in advice(masks, classes(19))
     masks[3, :32] = 19
-    assert "every bad value is in sample 3 of the 8" in advice(masks, classes(19))
+    assert "every bad value is in row 3 of the batch of 8" in advice(masks, classes(19))
 
 
 def test_token_labels_are_not_looked_for_in_files():

@@ -113,7 +113,16 @@ def test_a_module_its_status_and_the_users_own_sitecustomize(start):
     assert (done.returncode, done.stdout, done.stderr) == (7, "kept\n", "")
 
 
-@pytest.mark.parametrize("arguments", [[], ["--defered", "a.py"], ["no-such-command"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["--defered", "a.py"],
+        ["no-such-command"],
+        ["--skip-limit", "3", "a.py"],
+        ["--skip-bad-batches", "--skip-limit", "0", "a.py"],
+    ],
+)
 def test_a_usage_error(arguments):
     assert invoke(*arguments).exit_code == 2
 

@@ -32,6 +32,8 @@ def backwards(samples):
         lambda labels: labels[:, 1:].flatten(),
         lambda labels: labels.transpose(0, 1),
         lambda labels: labels[labels > 0],
+        lambda labels: labels.flip(0),
+        lambda labels: labels.roll(1, 0),
     ],
 )
 def test_labels_in_any_arrangement(prepare, collate):

@@ -204,3 +204,14 @@ def test_opcheck(device):
         ),
     ]:
         torch.library.opcheck(op.default, arguments)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_check_points_at_the_call_of_its_compiled_function(backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def look(ids):
+        return pg.check_index(ids + 1, 2)
+
+    with pytest.raises(pg.GuardError) as caught:
+        look(torch.tensor([5]))
+    assert str(caught.value).splitlines()[2].strip() == "look(torch.tensor([5]))"

@@ -85,6 +85,14 @@ def test_the_command_with_inductor_and_an_unfinished_last_step(tmp_path):
     assert "last, unfinished step" in done.stderr and "dropped 3 of 9 steps" in done.stderr
 
 
+@pytest.mark.slow
+def test_the_command_takes_a_limit(tmp_path):
+    source = "from tests.skipping import runs; runs.plain(runs.batches(True)[2:4] * 3)"
+    command = "-m", "pyguard_kernels", "run", "--skip-bad-batches", "--skip-limit", "2"
+    done = run_script(tmp_path, source, *command)
+    assert done.returncode == 1 and "dropped 2 step(s) in a row" in done.stderr, done.stderr
+
+
 def test_the_limit_counts_steps_in_a_row(train):
     with pg.skip_bad_batches(limit=3) as skipped:
         train(BAD, NAN, GOOD, BAD, NAN)

@@ -1,6 +1,7 @@
 """Torch's private names for the compiler."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -160,3 +161,22 @@ def test_around_compiled_calls(monkeypatch):
     private.around_compiled_calls(lambda *call: seen.append(call))
     torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(1))
     assert [compiles for _, compiles in seen] == [True, False] and seen[0][0] is seen[1][0]
+
+
+@pytest.fixture
+def callers_of_a_graph():
+    callers = []
+
+    def backend(graph, _):
+        return lambda *inputs: callers.extend(map(sys._getframe, (1, 2, 3))) or graph(*inputs)
+
+    torch.compile(lambda x: x.tan(), backend=backend)(torch.ones(1))
+    return callers
+
+
+def test_graph_caller_code(callers_of_a_graph):
+    assert callers_of_a_graph[0].f_code is private.graph_caller_code()
+
+
+def test_is_compiled_frame(callers_of_a_graph):
+    assert [*map(private.is_compiled_frame, callers_of_a_graph)] == [False, True, False]

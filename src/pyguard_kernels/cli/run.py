@@ -36,15 +36,24 @@ def run(
     skip_bad_batches: Annotated[
         bool, typer.Option("--skip-bad-batches", help="Log and drop each step that met a failure.")
     ] = False,
+    skip_limit: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Stop at the Nth dropped step in a row, not the 10th."
+        ),
+    ] = None,
     keep_compiled: Annotated[
         bool, typer.Option("--keep-compiled", help="Put no checks into compiled code.")
     ] = False,
 ) -> None:
     """Run a program unchanged, with every op that can assert checked."""
+    if skip_limit is not None and not skip_bad_batches:
+        raise typer.BadParameter("--skip-limit needs --skip-bad-batches")
     executable, arguments = _resolve(program)
     flags = {"deferred": deferred, "fuse": fuse, "watch": watch, "keep-compiled": keep_compiled}
     flags["skip-bad-batches"] = skip_bad_batches
     os.environ["PYGUARD_RUN"] = ",".join(name for name, is_set in flags.items() if is_set)
+    os.environ["PYGUARD_RUN_SKIP_LIMIT"] = str(skip_limit or "")
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = f"{_STARTUP}{os.pathsep}{inherited}" if inherited else str(_STARTUP)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -157,7 +157,7 @@ def _in_sample(facts: Facts) -> str:
     if len(facts.shape) < 2 or not facts.last_position:
         return ""
     sample = facts.positions[0][0]
-    return f", in sample {sample} of the batch alone" * (facts.last_position[0] == sample)
+    return f", in row {sample} of the batch alone" * (facts.last_position[0] == sample)
 
 
 def _at(where: Where, unless: Where | None = None) -> str:

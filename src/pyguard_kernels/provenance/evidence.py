@@ -98,9 +98,10 @@ def _fit(rule: Rule, facts: Facts, batch: Batch, samples: list[Counted], shift: 
         row is not None and value in held[row]
         for row, value in zip(places, facts.values, strict=True)
     )
-    if batch.is_in_order and facts.shape[:1] == (len(samples),) and not in_place:
-        return None
     is_exact = same_count and same_size and not gained and not lost
+    is_misplaced = batch.is_in_order and facts.shape[:1] == (len(samples),) and not in_place
+    if is_misplaced and not is_exact:  # if it is exact, the program has reordered the samples
+        return None
     if shift:  # the value itself is no evidence then, so everything else must agree
         return Fit(2, batch, rows) if is_exact and in_place else None
     in_place &= batch.is_in_order

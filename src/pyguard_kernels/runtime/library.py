@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.fx
 
-from pyguard_kernels.runtime import torch_private
+from pyguard_kernels.runtime import site, torch_private
 
 _library = torch.library.Library("pyguard", "DEF")
 # Inductor's graph trees replay without Python, so nothing could be raised from inside them.
@@ -27,7 +27,12 @@ def define_op(
     torch_private.never_compile(kernel.__code__)  # as Dynamo would try after a graph break
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.pyguard, name).default
-    torch.library.register_fake(op, fake, lib=_library)
+
+    def traced(*args: Any) -> Any:
+        site.expect_compiled_calls()
+        return fake(*args)
+
+    torch.library.register_fake(op, traced, lib=_library)
     if backward:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
     if vmap:

@@ -58,6 +58,14 @@ class Traced(NamedTuple):
 graph_runners: dict[int, Callable[[FrameType], Traced | None]] = {}
 
 names_modules = False  # the guard turns this on, since it takes a walk over the whole stack
+_graph_caller: CodeType | None = None
+
+
+def expect_compiled_calls() -> None:
+    """For an op that is being traced. Any earlier, this would import the compiler for nothing."""
+    global _graph_caller
+    if _graph_caller is None and torch.compiler.is_compiling():
+        _graph_caller = torch_private.graph_caller_code()
 
 
 class _SiteInModel(Site):
@@ -84,6 +92,8 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
                 traced = graph_runners[id(code)](frame)
                 if traced and _extend(site, traced.frames):
                     break
+            elif code is _graph_caller and torch_private.is_compiled_frame(frame.f_back):
+                frame = frame.f_back or frame  # that one shows only its function's first line
         elif code.co_name in _INTERCEPTORS:
             pass  # a tensor subclass or a mode, which only passes the call on
         elif owner == _USER:

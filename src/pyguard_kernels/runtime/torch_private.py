@@ -156,13 +156,24 @@ compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 def is_running_compiled_code() -> bool:
     """Whether a function that Dynamo compiled, or the backward pass of one, is being run."""
-    from torch._dynamo.utils import orig_code_map
-
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in orig_code_map:
+    while frame is not None and not is_compiled_frame(frame):
         frame = frame.f_back
     node = torch._C._current_autograd_node()
     return frame is not None or type(node).__name__ == "CompiledFunctionBackward"
+
+
+def graph_caller_code() -> CodeType:
+    """That of the wrapper through which a compiled function calls each of its graphs."""
+    code: CodeType = torch.compiler.disable(lambda: None).__code__
+    return code
+
+
+def is_compiled_frame(frame: FrameType | None) -> bool:
+    """Whether it runs the bytecode that Dynamo wrote for a function."""
+    from torch._dynamo.utils import orig_code_map
+
+    return frame is not None and frame.f_code in orig_code_map
 
 
 def may_be_the_compilers(module: Module) -> bool:

@@ -106,7 +106,11 @@ MADE = {
         [1.0, -1],
         ["sqrt: input[1] = -1.0", "forward pass discards"],
     ),
-    "with the data": (torch.tanh, [[1.0], [nan]], ["came with the data, in input", "sample 1"]),
+    "with the data": (
+        torch.tanh,
+        [[1.0], [nan]],
+        ["came with the data, in input", "row 1 of the batch"],
+    ),
 }
 
 

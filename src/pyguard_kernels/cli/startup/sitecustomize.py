@@ -25,7 +25,9 @@ def _start() -> None:
     if "skip-bad-batches" in flags:
         from pyguard_kernels.skipping import skip_bad_batches
 
-        open_until_exit().enter_context(skip_bad_batches())
+        limit = os.environ.get("PYGUARD_RUN_SKIP_LIMIT")
+        skipping = skip_bad_batches(int(limit)) if limit else skip_bad_batches()
+        open_until_exit().enter_context(skipping)
     if "watch" in flags:
         from pyguard_kernels.watching import watch_every_module
 

@@ -39,8 +39,8 @@ def in_one_sample(ids: Ids) -> str | None:
     if ids.only_sample is None or samples < _FEWEST_SAMPLES or not ids.is_mask:
         return None
     return (
-        f"every bad value is in sample {ids.only_sample} of the {samples}, so one mask alone may "
-        "be at fault. Look at the others before you change them all."
+        f"every bad value is in row {ids.only_sample} of the batch of {samples}, so one mask alone "
+        "may be at fault. Look at the others before you change them all."
     )
 
 

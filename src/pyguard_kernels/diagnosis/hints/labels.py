@@ -62,7 +62,7 @@ def token_without_output(ids: Ids) -> str | None:
 def few_bad_labels(ids: Ids) -> str | None:
     if not ids.are_rare or (ids.is_one_past and ids.lacks_zero):
         return None
-    place = "" if ids.only_sample is None else f", all in sample {ids.only_sample}"
+    place = "" if ids.only_sample is None else f", all in row {ids.only_sample} of the batch"
     hint = f"the bad values are rare: {ids.facts.count:,} of {ids.counted:,}{place}. "
     if ids.are_classes:
         hint += "That is probably one bad annotation"
