@@ -56,8 +56,11 @@ def plain_dice(x: Tensor, labels: Tensor) -> Tensor:
 
 def installed_dice_peers() -> dict[str, Loss]:
     peers: dict[str, Loss] = {}
-    if importlib.util.find_spec("monai"):
+    try:
         losses = importlib.import_module("monai.losses")
+    except (ModuleNotFoundError, AttributeError):  # 1.6 uses a name that torch 2.16 has dropped
+        pass
+    else:
         peers["MONAI"] = losses.DiceCELoss(to_onehot_y=True, softmax=True)
     if importlib.util.find_spec("exacta"):
         theirs = importlib.import_module("exacta.losses").DiceCELoss()
