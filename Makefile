@@ -8,15 +8,17 @@ ifeq ($(shell command -v nvidia-smi),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-.PHONY: demo test lint lint-release format bench sanitize soak installs wheel gpu build
+.PHONY: demo test quick lint lint-release format bench sanitize soak installs wheel gpu build
 
 demo: build
 	$(BIN)/pyguard info
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.txt build
+quick: export PYGUARD_EXAMPLES ?= 10
+quick: SELECTION = -m "not slow and not exhaustive"
+test quick: .venv/dev.txt build
 	$(BIN)/python -c "from tests import emulator; emulator.library()"
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile $(SELECTION)
 
 lint: .venv/dev.txt
 	$(BIN)/ruff check .

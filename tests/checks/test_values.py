@@ -137,6 +137,7 @@ def test_safe_cast_refuses_exactly_what_torch_rounds_to_inf(backend, dtype):
     expect(lambda t: pg.safe_cast(t, dtype), t, survives(dtype))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16]
 )
@@ -173,6 +174,7 @@ def test_each_bit_pattern_of_a_narrow_type_is_judged_alone(backend, dtype):
             assert report_of(check, backend.put(t)).count == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.int32, torch.int64])
 def test_the_first_and_last_element_count_at_every_length_and_alignment(backend, dtype):
     tile = 16384 // dtype.itemsize

@@ -11,6 +11,8 @@ from pyguard_kernels.runtime.reading import find_offenders
 from tests.diagnosis.generators import GENERATORS, IGNORED, Made, any_op, draw, size
 from tests.diagnosis.helpers import rows
 
+pytestmark = pytest.mark.exhaustive
+
 ROUNDS = 150
 IS_ONE_READING = re.compile(r"\b([Ii]f|Either|may be)\b")
 # Causes whose hint has no "if", and what a user who follows it gets.

@@ -134,6 +134,7 @@ def samples(met):
 SETTLED_BY_TORCH = ("one_hot", "take_along_dim")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("around", AROUND)
 def test_every_overload(mode, around, samples):
     for trial, is_bad in samples:
@@ -147,6 +148,7 @@ def test_every_overload(mode, around, samples):
         assert is_refused(mode, run) == is_bad, (trial.name, trial.sample)
 
 
+@pytest.mark.exhaustive
 def test_every_overload_under_torch_func(mode, samples):
     for trial, is_bad in samples:
         is_supported = not trial.has_out and trial.name != "ctc_loss.IntList"
@@ -256,6 +258,7 @@ def test_the_oracle_sees_a_rule_that_lets_negative_ids_into_max_norm(monkeypatch
         F.embedding(torch.tensor([-1]), torch.ones(4, 2), max_norm=0.1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OVERLOADS)
 def test_what_the_guard_accepts_may_run_unguarded_on_a_card(name):
     """The tests of the rules do that, for the results to compare with."""

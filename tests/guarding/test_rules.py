@@ -104,6 +104,7 @@ def test_a_pending_verdict_gives_the_same_results_and_reports(name, emulator):
     assert list(_assert_deferral_changes_nothing(name, pg.deferred, count=12))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OVERLOADS)
 def test_a_failure_held_for_other_ranks_lets_forward_and_backward_finish(name):
     finished = []

@@ -10,6 +10,7 @@ import torch
 import pyguard_kernels as pg
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_level_over_many_calls():
     x, labels = torch.rand(8, 5, requires_grad=True), torch.arange(8) % 5

@@ -190,6 +190,7 @@ def test_a_value_outside_zero_to_one(backend, value, function, name):
     )
 
 
+@pytest.mark.exhaustive
 def test_more_tiles_than_a_grid_has_blocks(backend):
     x, target = torch.randn(2, 2_200_001, dtype=torch.float64).sigmoid()
     torch.testing.assert_close(

@@ -164,6 +164,7 @@ def test_whole_packets_of_labels_at_any_address(gpu, label_dtype, offset):
     torch.testing.assert_close(loss.cpu(), F.cross_entropy(logits, labels, reduction="none"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(2, 2, 600_000), (2_300_000, 2), (36_000, 160)])
 def test_more_tiles_than_a_grid_has_blocks(gpu, shape):
     logits = torch.randn(shape, dtype=torch.float64)

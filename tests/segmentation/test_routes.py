@@ -67,7 +67,7 @@ def guarded(loss, x, y):
         return by_torch_func(loss, x, y)
 
 
-ROUTES = [by_torch_func, under_a_mode, compiled, guarded]
+ROUTES = [by_torch_func, under_a_mode, pytest.param(compiled, marks=pytest.mark.slow), guarded]
 
 
 @pytest.mark.parametrize("route", ROUTES)
