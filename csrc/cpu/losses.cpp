@@ -64,8 +64,10 @@ class Uncrossed {
       const int64_t bytes = format_of(operand.dtype).bytes;
       copies_[i].reset(new char[count * bytes]);
       gather(operand, begin, count, copies_[i].get());
-      operand.data = reinterpret_cast<char*>(uintptr_t(copies_[i].get()) - begin * bytes);
-      operand.layout = {1, {whole.count}, {bytes}};
+      operand.data = copies_[i].get();
+      // Tasks start at multiples of their size, so each one's indices lead to the start of the
+      // copy.
+      operand.layout = {2, {kTaskElements, tasks_of(whole).count()}, {bytes, 0}};
     }
   }
 

@@ -196,6 +196,7 @@ def test_opcheck(device):
             (x.T.detach().requires_grad_(), 1, -9.5, 9, None, "op", "name", "value", "", False),
         ),
         (ops.cross_entropy, (x, ids, p[0], *options)),
+        (ops.cross_entropy, (x.detach()[:, :2], ids % 2, None, *options)),
         (ops.cross_entropy_backward, (one, x.detach(), ids, p[0], saved, *options)),
         (ops.binary_cross_entropy, (x, p, p, None, True, 0, False, torch.float32)),
         (
@@ -204,6 +205,17 @@ def test_opcheck(device):
         ),
     ]:
         torch.library.opcheck(op.default, arguments)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_registered_op_returns_no_stale_memory(device, classes):
+    x, ids = inputs(device, 5, classes)
+    torch.use_deterministic_algorithms(True)  # which fills fresh memory with NaN
+    try:
+        _, saved = torch.ops.pyguard.cross_entropy(x, ids, None, -100, 0.0, 1, False, torch.float32)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert saved[pg._native.saved_header_size :].isfinite().all()
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

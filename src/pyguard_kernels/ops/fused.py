@@ -48,6 +48,9 @@ class FusedOp(Generic[Options]):
         """The native call that fills `outputs`."""
         raise NotImplementedError
 
+    def clear_unwritten(self, operands: Operands, outputs: Outputs) -> None:
+        """Zeroes what `forward` may not write. Anyone may read a registered op's outputs."""
+
     def rules(self, operands: Operands, options: Options) -> Sequence[Rule]:
         """One for each tensor that the native call may blame, in its order."""
         raise NotImplementedError
@@ -97,8 +100,10 @@ class FusedOp(Generic[Options]):
     def _split(self, arguments: tuple[Any, ...]) -> tuple[Operands, Options]:
         return arguments[: self._count], self.options(*arguments[self._count :])
 
-    def _run(self, operands: Operands, options: Options) -> Outputs:
+    def _run(self, operands: Operands, options: Options, is_registered: bool = False) -> Outputs:
         outputs = self.allocate(operands, options)
+        if is_registered:
+            self.clear_unwritten(operands, outputs)
         if (result := self.forward(operands, outputs, options)) is not None:
             settle(result, self.known_rules(operands, options))
         return outputs
@@ -107,7 +112,7 @@ class FusedOp(Generic[Options]):
         return self._run(operands, options)
 
     def _run_registered(self, operands: Operands, options: Options) -> Outputs:
-        return self._run(operands, options)
+        return self._run(operands, options, is_registered=True)
 
     def _autograd(self) -> dict[str, Any]:
         return {}
@@ -175,7 +180,7 @@ class FusedLoss(FusedOp[Options]):
         return _unless_single(outputs[: self.results])
 
     def _run_registered(self, operands: Operands, options: Options) -> Outputs:
-        outputs = self._run(operands, options)
+        outputs = super()._run_registered(operands, options)
         if self.fingerprints:
             edits.note_originals(operands[0], outputs[self.results])
         return outputs

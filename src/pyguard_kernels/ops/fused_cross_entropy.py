@@ -48,6 +48,10 @@ class FusedCrossEntropy(FusedLoss[CrossEntropyOptions]):
         saved = fusing.new_empty(input, (size,), dtype=fusing.real_dtype(input.dtype))
         return fusing.new_empty(input, shape, dtype=options.dtype), saved
 
+    def clear_unwritten(self, operands: Operands, outputs: Outputs) -> None:
+        if operands[0].is_cpu and class_count(operands[0]) == 2:
+            outputs[1].zero_()
+
     def forward(
         self, operands: Operands, outputs: Outputs, options: CrossEntropyOptions
     ) -> Result | None:
