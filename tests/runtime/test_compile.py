@@ -209,7 +209,7 @@ def test_opcheck(device):
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_registered_op_returns_no_stale_memory(device, classes):
-    x, ids = inputs(device, 5, classes)
+    x, ids = torch.randn(5, classes, device=device), torch.arange(5, device=device) % classes
     torch.use_deterministic_algorithms(True)  # which fills fresh memory with NaN
     try:
         _, saved = torch.ops.pyguard.cross_entropy(x, ids, None, -100, 0.0, 1, False, torch.float32)
