@@ -52,7 +52,7 @@ class FusedOp(Generic[Options]):
         """Zeroes what `forward` may not write. Anyone may read a registered op's outputs."""
 
     def rules(self, operands: Operands, options: Options) -> Sequence[Rule]:
-        """One for each tensor that the native call may blame, in its order."""
+        """A named tuple with one for each tensor that the native call may blame, in its order."""
         raise NotImplementedError
 
     def portable(self, operands: Operands, options: Options) -> Outputs:
@@ -88,7 +88,7 @@ class FusedOp(Generic[Options]):
                     raise
         return self.portable(operands, options)
 
-    def known_rules(self, operands: Operands, options: Options) -> Sequence[Rule]:
+    def known_rules(self, operands: Operands, options: Options) -> Any:
         """`rules`, built once: a CUDA call needs them every time. They may depend on shapes."""
         key = options, operands[0].shape, operands[1].shape
         if (rules := self._rules.get(key)) is None:
@@ -218,7 +218,7 @@ class FusedLoss(FusedOp[Options]):
     ) -> Tensor:
         gradient = self.allocate_gradient(operands, options)
         if (result := self.backward(upstreams, operands, kept, options, gradient)) is not None:
-            op = self.known_rules(operands, options)[0].op
+            op = self.known_rules(operands, options).target.op
             edits.settle_fingerprint(result, op, owner or edits.owner_of(operands[0], kept[0]))
         return gradient
 

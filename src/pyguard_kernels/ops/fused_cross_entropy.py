@@ -10,6 +10,7 @@ from pyguard_kernels.ops import fusing
 from pyguard_kernels.ops.empty_means import ignored_if_weightless
 from pyguard_kernels.ops.fused import FusedLoss, Operands, Outputs
 from pyguard_kernels.ops.labels import (
+    ClassRules,
     class_count,
     label_rule,
     soft_target_rule,
@@ -61,7 +62,7 @@ class FusedCrossEntropy(FusedLoss[CrossEntropyOptions]):
             input,
             target,
             fusing.class_weights(weight, input),
-            self.known_rules(operands, options)[0],
+            self.known_rules(operands, options).target,
             smoothing,
             reduction,
             allow_nonfinite,
@@ -83,7 +84,7 @@ class FusedCrossEntropy(FusedLoss[CrossEntropyOptions]):
             input,
             target,
             fusing.class_weights(weight, input),
-            self.known_rules(operands, options)[0],
+            self.known_rules(operands, options).target,
             options.label_smoothing,
             options.reduction,
             kept[0],
@@ -91,12 +92,11 @@ class FusedCrossEntropy(FusedLoss[CrossEntropyOptions]):
             gradient,
         )
 
-    def rules(self, operands: Operands, options: CrossEntropyOptions) -> tuple[Rule, ...]:
-        """In the order of CrossEntropy::Tensor."""
+    def rules(self, operands: Operands, options: CrossEntropyOptions) -> ClassRules:
         origin = "label_smoothing" if options.label_smoothing else ""
         of_logits = Rule(FINITE, 0, 0, None, _OP, "input", "logit", origin)
         of_target = label_rule(_OP, class_count(operands[0]), options.ignore_index)
-        return of_target, Rule(FINITE, 0, 0, None, _OP, "weight"), of_logits, of_logits
+        return ClassRules(of_target, Rule(FINITE, 0, 0, None, _OP, "weight"), of_logits, of_logits)
 
     def torch_form(self, operands: Operands, options: CrossEntropyOptions) -> Outputs:
         input, target, weight = operands

@@ -11,7 +11,7 @@ from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.ops import fusing, masks
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.fused import FusedLoss, Operands, Outputs
-from pyguard_kernels.ops.labels import label_rule, soft_target_rule
+from pyguard_kernels.ops.labels import ClassRules, label_rule, soft_target_rule
 from pyguard_kernels.runtime import backend, shards
 from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.verdicts import Result
@@ -126,10 +126,9 @@ class FusedSegmentation(FusedLoss[MaskOptions]):
     def rereading(self, options: MaskOptions) -> MaskOptions:
         return options._replace(has_early_gradient=False)
 
-    def rules(self, operands: Operands, options: MaskOptions) -> tuple[Rule, ...]:
-        """In the order of CrossEntropy::Tensor."""
+    def rules(self, operands: Operands, options: MaskOptions) -> ClassRules:
         op = options.op
-        return (
+        return ClassRules(
             soft_target_rule(op, 0, options.ignore_index)
             if options.is_dense
             else label_rule(op, operands[0].size()[1], options.ignore_index),
@@ -167,17 +166,17 @@ class FusedSegmentation(FusedLoss[MaskOptions]):
     def portable(self, operands: Operands, options: MaskOptions) -> Outputs:
         input, target, weight = operands
         rules = self.rules(operands, options)
-        target = masks.checked(target, rules[0])
+        target = masks.checked(target, rules.target)
         loss, sums = self.torch_form((input, target, weight), options)
         if options.reduction == fusing.MEAN and options.head == SOFTMAX and input.numel():
             ignore_index = -100 if options.ignore_index is None else options.ignore_index
-            counted, is_bad = masks.judged(target, rules[0])
+            counted, is_bad = masks.judged(target, rules.target)
             labels = target.long().where(counted, ignore_index)
             weighted = already_checked(ignored_if_weightless, labels, weight, ignore_index)
             warn_if_empty(options.op, labels, weighted, ignore_index, is_bad)
             target = target.where(weighted == labels, ignore_index)
         if not options.allow_nonfinite:
-            masks.require_finite(input, target, loss, rules[0])
+            masks.require_finite(input, target, loss, rules.target)
         return loss, sums
 
 

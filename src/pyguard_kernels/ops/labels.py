@@ -1,7 +1,7 @@
 """The targets of a loss: their shape, dtype and values."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,15 @@ from pyguard_kernels.runtime.site import locate
 from pyguard_kernels.runtime.torch_private import has_saved_tensor_hooks
 
 _IS_FINITE = Rule(FINITE, 0, 0, None, "", "loss")
+
+
+class ClassRules(NamedTuple):
+    """Of a native call with a class dimension, in the order of CrossEntropy::Tensor."""
+
+    target: Rule
+    weight: Rule
+    logits: Rule
+    loss: Rule
 
 
 def class_count(input: Tensor) -> int:

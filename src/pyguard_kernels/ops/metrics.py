@@ -10,7 +10,7 @@ from pyguard_kernels.diagnosis.shapes import explain_shape
 from pyguard_kernels.ops import fusing, masks, tensor_types
 from pyguard_kernels.ops.fused import FusedOp, Operands, Outputs
 from pyguard_kernels.ops.fused_segmentation import ARGMAX, IDS, Scoring
-from pyguard_kernels.ops.labels import label_rule
+from pyguard_kernels.ops.labels import ClassRules, label_rule
 from pyguard_kernels.runtime import arguments, backend, kinds, shards
 from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.dispatch import enforce
@@ -176,8 +176,7 @@ class FusedCounts(FusedOp[CountOptions]):
             fusing.lender(input),
         )
 
-    def rules(self, operands: Operands, options: CountOptions) -> tuple[Rule, ...]:
-        """In the order of CrossEntropy::Tensor."""
+    def rules(self, operands: Operands, options: CountOptions) -> ClassRules:
         of_target = label_rule(_OP, options.classes, options.ignore_index)
         of_input = Rule(FINITE, 0, 0, None, _OP, "input")
         if options.head == IDS:
@@ -185,7 +184,7 @@ class FusedCounts(FusedOp[CountOptions]):
             of_target = of_target._replace(origin=origin)
             as_ids = origin and origin + _if_logits(operands[0])
             of_input = Rule(WHOLE, 0, options.classes - 1, None, _OP, "input", "label", as_ids)
-        return of_target, of_input, of_input, of_input
+        return ClassRules(of_target, of_input, of_input, of_input)
 
     def portable(self, operands: Operands, options: CountOptions) -> Outputs:
         (input, target), classes = map(shards.whole, operands), options.classes
