@@ -124,11 +124,26 @@ def test_a_warm_cache_gives_neither_unchecked_code_nor_another_programs_line(tmp
         assert "second.py:5 in lookup" in message(program("second", 3), table, BAD)
 
 
+def cpp_wrapper_keeps_an_errors_class():
+    @torch.library.custom_op("tests::refuse", mutates_args=())
+    def refuse(tensors: list[torch.Tensor], reason: str) -> torch.Tensor:
+        raise KeyError(reason)
+
+    refuse.register_fake(lambda tensors, reason: torch.empty_like(tensors[0]))
+    with pytest.raises((KeyError, RuntimeError), match="'refused'") as caught:
+        torch.compile(lambda x: refuse([x], "refused"), options={"cpp_wrapper": True})(GOOD)
+    return caught.type is KeyError
+
+
 def test_inductors_cpp_wrapper():
     compiled = torch.compile(lambda x, ids: x[ids], options={"cpp_wrapper": True})
     with pg.guard():
         assert compiled(torch.arange(4), GOOD).tolist() == GOOD.tolist()
-        assert report_of(compiled, torch.arange(4), BAD).values == [4]
+        with pytest.raises(RuntimeError, match=r"found: +index\[1\] = 4") as caught:
+            compiled(torch.arange(4), BAD)
+    if not isinstance(caught.value, pg.GuardError) and not cpp_wrapper_keeps_an_errors_class():
+        pytest.skip("this torch's C++ wrapper keeps only the text of any op's error")
+    assert caught.value.report.values == [4]
 
 
 def test_a_constant_index_fails_when_the_graph_runs():
