@@ -30,7 +30,8 @@ struct Checked {
       const auto is_bad_input = E::is_not_probability(e.input);
       return Term::has_bad_target(e) | is_bad_input;
     } else if constexpr (Term::kIgnores) {
-      return Term::has_bad_target(e) & !is_ignored(e);
+      const auto is_counted = !is_ignored(e);
+      return Term::has_bad_target(e) & is_counted;
     } else {
       return Term::has_bad_target(e);
     }

@@ -1,4 +1,4 @@
-"""Holds a loss and its gradient to float64 torch, and to the error of torch's own op."""
+"""Holds a loss and its gradient to exact values, and to the error of torch's own op."""
 
 import torch
 import torch.nn.functional as F
@@ -44,19 +44,31 @@ def assert_within_bound(ours, exact, scales):
         assert not ((mine.double() - truth).abs() > allowed).any()
 
 
-def cross_entropy_scales(
+def exact_cross_entropy(
     logits, labels, upstream, weight, ignore_index=-100, label_smoothing=0.0, reduction="mean"
 ):
-    """The magnitudes that a loss and its gradient are sums of, and so may err in proportion to."""
-    x = logits.double().movedim(min(logits.dim() - 1, 1), -1)
+    """The loss and its gradient, and the magnitudes that each may err in proportion to.
+
+    Torch's float64 op will not do: it adds classes one by one, and can be 30 roundings out.
+    """
+    class_dim = min(logits.dim() - 1, 1)
+    x = logits.double().movedim(class_dim, -1).contiguous()
     classes, counted = x.shape[-1], (labels != ignore_index).unsqueeze(-1)
-    weight = torch.ones(classes) if weight is None else weight.double()
+    weight = torch.ones(classes, dtype=torch.float64) if weight is None else weight.double()
     of_label = F.one_hot(labels.where(counted[..., 0], 0), classes) * weight * counted
     target = (1 - label_smoothing) * of_label + label_smoothing / classes * weight * counted
-    if reduction == "mean":
-        target = (target / of_label.sum()).nan_to_num(0.0)
-    surprise = 1 - x.log_softmax(-1).nan_to_num()
-    loss = (target * surprise).sum(-1)
-    gradient = target.sum(-1, keepdim=True) * x.softmax(-1) * surprise + target
-    gradient = (gradient * upstream.unsqueeze(-1)).movedim(-1, min(logits.dim() - 1, 1))
-    return loss if reduction == "none" else loss.sum(), gradient
+    divisor = of_label.sum() if reduction == "mean" else 1
+    shifted = x - x.amax(-1, keepdim=True)
+    total = shifted.exp().sum(-1, keepdim=True)
+    surprise = (total.log() - shifted).nan_to_num()
+    predicted = target.sum(-1, keepdim=True) * shifted.exp() / total
+
+    def finished(terms, gradient):
+        gradient = (gradient / divisor).nan_to_num(0.0) * upstream.unsqueeze(-1)
+        loss = terms.sum(-1) if reduction == "none" else terms.sum() / divisor
+        return loss, gradient.movedim(-1, class_dim)
+
+    return (
+        finished(target * surprise, predicted - target),
+        finished(target * (1 + surprise), predicted * (1 + surprise) + target),
+    )

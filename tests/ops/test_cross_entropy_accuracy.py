@@ -13,7 +13,7 @@ from tests.ops.reference import (
     ENOUGH_TO_COMPARE,
     assert_as_accurate,
     assert_within_bound,
-    cross_entropy_scales,
+    exact_cross_entropy,
     loss_and_gradient,
 )
 
@@ -39,12 +39,17 @@ def compare(backend, logits, labels, weight=None, label_dtype=torch.int64, **opt
     def torchs(x):
         return F.cross_entropy(x, labels, weight if weight is None else weight.to(x), **options)
 
-    exact = loss_and_gradient(torchs, logits.double().contiguous(), upstream)
+    exact, scales = exact_cross_entropy(logits, labels, upstream, weight, **options)
+    torch.testing.assert_close(
+        exact,
+        loss_and_gradient(torchs, logits.double(), upstream),
+        rtol=1e-11,
+        atol=1e-13,
+        equal_nan=True,
+    )
     torch_result = loss_and_gradient(torchs, logits.contiguous(), upstream)
     assert [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in torch_result]
-    assert_within_bound(
-        ours, exact, cross_entropy_scales(logits, labels, upstream, weight, **options)
-    )
+    assert_within_bound(ours, exact, scales)
     if (labels != options.get("ignore_index", -100)).sum() >= ENOUGH_TO_COMPARE:
         assert_as_accurate(ours, torch_result, exact)
     assert torch.equal(bits_of(on_device.cpu()), bits_of(before))
