@@ -142,3 +142,52 @@ def test_empty_masks_are_fine_once_a_class_has_occurred():
 
 def test_a_deferred_verdict_still_warns(emulator):
     assert len(warnings_of(MISTAKES["all ignored"][0], deferred=True)) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["foreground ignored", "mask divided by 255", "softmax twice", "ids in one column"]
+)
+def test_the_safe_loss_warns_alike_under_the_guard_only(name, monkeypatch):
+    step, words = MISTAKES[name]
+    if name == "ids in one column":  # the safe loss refuses a target above 1
+
+        def step():
+            return F.cross_entropy(torch.randn(3, 1), tensor([[0.0], [1], [1]]))
+
+        words = ["read as probabilities"]
+    (fused,) = warnings_of(step, fuse=True)
+    monkeypatch.setattr(F, "cross_entropy", _as_safe(F.cross_entropy))
+    (safe,) = warnings_of(step)
+    assert all(word in safe and word in fused for word in words)
+    suspicions.forget()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pg.GuardWarning)
+        for _ in range(8):
+            step()
+
+
+def _as_safe(original):
+    def loss(*args, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(F, "cross_entropy", original)
+            return pg.safe_cross_entropy(*args, **options)
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda mask: pg.safe_nll_loss(torch.randn(1, 2, 2, 2), mask, ignore_index=255),
+        lambda mask: pg.nn.CrossEntropyLoss(ignore_index=255)(torch.randn(1, 2, 2, 2), mask),
+        lambda mask: pg.safe_cross_entropy(
+            torch.randn(1, 2, 1, 1), mask, ignore_index=255, upsample=True
+        ),
+    ],
+)
+def test_every_safe_class_loss_warns_of_an_ignored_foreground(loss):
+    lost, sound = (tensor([[[0, 255], [label, 255]]], dtype=torch.uint8) for label in (0, 1))
+    assert not warnings_of(lambda: loss(sound))
+    suspicions.forget()
+    (message,) = warnings_of(lambda: loss(lost))
+    assert "only 0 and the ignored 255" in message

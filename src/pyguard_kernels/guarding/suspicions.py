@@ -4,6 +4,7 @@ Most need a pass of their own over the data, so they look only at a site's first
 """
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +16,9 @@ from pyguard_kernels.diagnosis import mistakes
 from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Facts, Rule, Where
 from pyguard_kernels.diagnosis.message import explain_empty_mean
 from pyguard_kernels.diagnosis.report import Report
+from pyguard_kernels.guarding.patching import replaced, shared
 from pyguard_kernels.guarding.readable import is_readable
+from pyguard_kernels.ops import cross_entropy
 from pyguard_kernels.ops.stand_ins import rounding_slack
 from pyguard_kernels.runtime import backend
 from pyguard_kernels.runtime.dispatch import enforce_with_verdict
@@ -95,6 +98,21 @@ def class_loss(op: str, scores: Tensor, labels: Tensor, ignore_index: int) -> No
     is_mask = labels.dim() >= 3 and torch.is_grad_enabled()
     if is_mask and not history.has_real_labels:
         _look_for_lost_classes(history, op, classes, labels, ignore_index)
+
+
+@shared
+def suspecting_safe_losses() -> Iterator[None]:
+    with replaced(cross_entropy, "look_for_mistakes", _safe_loss):
+        yield
+
+
+def _safe_loss(op: str, scores: Tensor, target: Tensor, ignore_index: int, is_soft: bool) -> None:
+    if not (is_readable(scores) and is_readable(target) and scores.numel()):
+        return
+    if is_soft:
+        probability_targets(op, scores, target)
+    else:
+        class_loss(op, scores, target, ignore_index)
 
 
 def _are_probabilities(scores: Tensor) -> bool:

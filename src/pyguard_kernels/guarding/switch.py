@@ -11,6 +11,7 @@ from pyguard_kernels.guarding.distributions import explaining_distributions
 from pyguard_kernels.guarding.errors import require_live_context
 from pyguard_kernels.guarding.samples import naming_samples
 from pyguard_kernels.guarding.state import GuardOptions
+from pyguard_kernels.guarding.suspicions import suspecting_safe_losses
 from pyguard_kernels.runtime import deferral, site
 
 _lock = threading.Lock()
@@ -62,6 +63,7 @@ def guard(
     with ExitStack() as stack:
         stack.enter_context(_in_force(GuardOptions(fuse, keep_compiled)))
         stack.enter_context(naming_samples())
+        stack.enter_context(suspecting_safe_losses())
         stack.enter_context(explaining_distributions())
         if not keep_compiled:
             stack.enter_context(checking_graphs())

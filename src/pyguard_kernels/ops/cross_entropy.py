@@ -1,10 +1,12 @@
 """`safe_cross_entropy` and `safe_nll_loss`."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pyguard_kernels.diagnosis.evidence import FINITE, Rule
 from pyguard_kernels.ops import fusing, masks, tensor_types
@@ -19,6 +21,10 @@ from pyguard_kernels.ops.sharded_classes import may_be_loss_parallel, weighted
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.dispatch import enforce
+
+# While the guard is on, this warns of likely mistakes, given the op, input, target, ignore_index
+# and whether the target holds probabilities.
+look_for_mistakes: Callable[[str, Tensor, Tensor, int, bool], None] | None = None
 
 
 def safe_cross_entropy(
@@ -93,8 +99,13 @@ def safe_cross_entropy(
         return _upsampled(input, target, weight, options, bool(align_corners))
     if target.is_floating_point() and target.size() == input.size() and input.dim() > 0:
         require_class_weights(op, input, weight)
-        return portable_cross_entropy(input, target, weight, options)
+        loss = portable_cross_entropy(input, target, weight, options)
+        if not is_dynamo_compiling() and look_for_mistakes:  # a bad target has raised by now
+            look_for_mistakes(op, input, target, ignore_index, True)
+        return loss
     target = fitted_labels(op, input, target, weight, ignore_index)
+    if not is_dynamo_compiling() and look_for_mistakes:
+        look_for_mistakes(op, input, target, ignore_index, False)
     return fused_cross_entropy((input, target, weight), options)[0]
 
 
@@ -109,6 +120,8 @@ def _upsampled(
     may_be_probabilities = target.is_floating_point() and input.dim() > 1 and input.size()[1] > 1
     is_probabilities = masks.is_dense(op, input, target, True, may_be_probabilities)
     require_class_weights(op, input, weight)
+    if not is_dynamo_compiling() and look_for_mistakes:
+        look_for_mistakes(op, input, target, options.ignore_index, is_probabilities)
     if is_probabilities:
         if not options.allow_nonfinite:  # here, where its positions are still the user's
             input = enforce(input, Rule(FINITE, 0, 0, None, op, "input"))
@@ -175,6 +188,8 @@ def safe_nll_loss(
         )
     ignore_index = _validated(op, input, target, weight, ignore_index)
     target = fitted_labels(op, input, target, weight, ignore_index)
+    if not is_dynamo_compiling() and look_for_mistakes:
+        look_for_mistakes(op, input, target, ignore_index, False)
 
     def compute(labels: Tensor) -> Tensor:
         if weight is not None and may_be_loss_parallel(input, reduction):

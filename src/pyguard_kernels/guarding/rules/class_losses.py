@@ -43,9 +43,9 @@ def class_loss(
         return None
     if not scores.is_floating_point():
         return None
-    suspicions.class_loss(op, scores, target, ignore_index)
-    if call.is_fused:
+    if call.is_fused:  # the safe loss gives the warnings too
         return None
+    suspicions.class_loss(op, scores, target, ignore_index)
     classes = shape[len(shape) > 1]
     stand_ins = _labels_and_poison(call, target, classes, ignore_index) if reduction else None
     if call.poison is None:
