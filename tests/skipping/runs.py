@@ -84,6 +84,19 @@ def leaving_out(data, loss_of=loss_of, wrap=lambda model: model):
     return state_of(model, optimizer)
 
 
+def with_metric(data, metric, loss=F.cross_entropy, accumulated=1, wrap=lambda model: model):
+    model = wrap(network())
+    optimizer = torch.optim.Adam(model.parameters())
+    for i, batch in enumerate(data, 1):
+        logits = model(batch["x"])
+        loss(logits, batch["labels"]).backward()
+        if i % accumulated == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        metric(logits, batch["labels"])
+    return state_of(model, optimizer)
+
+
 def sharded(data):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import init_device_mesh
@@ -205,6 +218,20 @@ def on_two_ranks():
     for name, train in runs.items():
         assert_as_if_the_bad_steps_had_not_existed(train, dist.get_rank(), last_rank=1)
         print(f"{name}: equal\n", end="", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def with_metric_on_two_ranks():
+    dist.init_process_group("gloo")
+    data = batches(True, dist.get_rank(), last_rank=1)
+    replicated = nn.parallel.DistributedDataParallel
+    train = functools.partial(with_metric, metric=pg.confusion_matrix, wrap=replicated)
+    expected = train([data[0], data[1]])
+    with pg.skip_bad_batches() as skipped:
+        state = train([data[0], data[2], data[1], data[2]])
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    assert skipped.count == 2
     dist.barrier()
     dist.destroy_process_group()
 

@@ -15,8 +15,9 @@ from pyguard_kernels.diagnosis.evidence import Rule
 from pyguard_kernels.ops import edits
 from pyguard_kernels.runtime import backend, kinds, torch_private
 from pyguard_kernels.runtime.accounts import Account
+from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.library import define_op
-from pyguard_kernels.runtime.pending import settle
+from pyguard_kernels.runtime.pending import note_clean, settle
 from pyguard_kernels.runtime.verdicts import Result
 
 Options = TypeVar("Options", bound=tuple[Any, ...])  # a NamedTuple
@@ -105,7 +106,9 @@ class FusedOp(Generic[Options]):
         if is_registered:
             self.clear_unwritten(operands, outputs)
         if (result := self.forward(operands, outputs, options)) is not None:
-            settle(result, self.known_rules(operands, options))
+            settle(result, self.known_rules(operands, options), labels=operands[1])
+        elif ledger.wants_clean_checks:
+            note_clean(self.known_rules(operands, options))
         return outputs
 
     def _run_eagerly(self, operands: Operands, options: Options) -> Any:

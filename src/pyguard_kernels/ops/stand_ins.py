@@ -54,7 +54,9 @@ def stand_in_labels(target: Tensor, rule: Rule) -> tuple[Tensor, Tensor, bool] |
         ticket = native.stand_in_labels(target, rule, labels, poison)
     except (native.Unserved, native.TooManyDims):
         return None
-    return None if ticket is NotImplemented else (labels, poison, settle(ticket, (rule,)))
+    if ticket is NotImplemented:
+        return None
+    return labels, poison, settle(ticket, (rule,), labels=target)
 
 
 def rounding_slack(dtype: torch.dtype) -> float:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -18,12 +19,18 @@ from pyguard_kernels.diagnosis.message import Row
 from pyguard_kernels.diagnosis.report import GuardError, Report
 from pyguard_kernels.runtime import backend, torch_private
 from pyguard_kernels.runtime.buffers import Snapshots
-from pyguard_kernels.runtime.failures import Failures, Rules, read
+from pyguard_kernels.runtime.circumstances import Abandoned, Circumstances, Surroundings, with_note
+from pyguard_kernels.runtime.failures import Failures, Rules, as_rule, read
 from pyguard_kernels.runtime.site import Site
 from pyguard_kernels.runtime.verdicts import Result, Ticket, Verdict, verdict_of
 
 Queued: TypeAlias = tuple[Ticket, Rules, Site]
 Calls: TypeAlias = weakref.WeakKeyDictionary[Any, int]  # by module or compiled graph
+
+_OF_EITHER_BATCH = (
+    "this check ran between an optimizer step and the next call of the model, so it may have read "
+    "the batch before, as a metric does, or the batch after."
+)
 
 
 class Mode(enum.IntEnum):
@@ -45,6 +52,15 @@ class Skipper(Protocol):
 
     def saw_omission(self, report: Report, is_agreed: bool) -> None:
         """The loop has left out a batch that met this. If `is_agreed`, every rank is told."""
+
+    def saw_echo(self, report: Report) -> None:
+        """A dropped batch has failed once more, after its step."""
+
+    def saw_abandoned(self, failure: GuardError) -> None:
+        """An exception ended an earlier block before the step that met this."""
+
+    def batches_loaded(self) -> int:
+        """How many the process's `DataLoader`s have given."""
 
     def saw_call(self, module: Module | None) -> None:
         """An outermost module, or a compiled graph with parameters, is about to run."""
@@ -107,6 +123,7 @@ class Omitting:
 class Progress:
     buffers: Snapshots = field(default_factory=Snapshots)
     first_node: int = field(default_factory=torch_private.next_node_number)  # of this micro-batch
+    first_node_of_step: int = field(default_factory=torch_private.next_node_number)
     has_backward: bool = False  # gradients have been gathered since the last step or agreement
     has_optimizer: bool = False
     is_suspect: bool = False  # after a failure, the next step checks its gradients
@@ -118,6 +135,7 @@ class Progress:
     # The buffers, such as masks, that hold values that are not finite by design.
     unbounded: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     omitting: Omitting = field(default_factory=Omitting)
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 class Account:
@@ -128,7 +146,9 @@ class Account:
         self.skipper: Skipper | None = None
         self.only_queues = False  # a launch goes on the queue, with nothing else to consider
         self.queue: deque[Queued] = deque()
+        self.circumstances: dict[Ticket, Circumstances] = {}  # of those queued while skipping
         self.failures = Failures()
+        self.abandoned: Abandoned | None = None
         # Another thread has raised these for this one. They still stop this one's own training.
         self.lent = Failures()
         self.trains = False  # it has run a backward pass or an optimizer step
@@ -160,6 +180,31 @@ class Account:
             self.failures.add(report)
         return not report
 
+    def note_in(
+        self, circumstances: Circumstances | None, verdict: Verdict, rules: Rules, site: Site
+    ) -> bool:
+        """As `note`. In a skipping loop the failure may be set aside: see `attribution`."""
+        if not (circumstances and verdict and self.skipper):
+            return self.note(verdict, rules, site)
+        if not (report := read(verdict, rules, site)):
+            return True
+        evaluation, state = circumstances.evaluation, self.progress.surroundings
+        if evaluation and evaluation.failures is not None:
+            evaluation.failures.add(report)
+            return False
+        is_between = circumstances.is_between_steps
+        report = with_note(report, _OF_EITHER_BATCH) if is_between else report
+        offender = None
+        with suppress(RuntimeError):  # a dead context refuses, and the report must still come out
+            if not backend.native.is_capturing():
+                offender = circumstances.offender(as_rule(rules[verdict.subject]), verdict, site)
+        loaded = self.skipper.batches_loaded()
+        if not (offender and is_between and state.set_aside(report, offender, loaded)):
+            self.failures.add(report)
+            if offender:
+                state.remember(offender)
+        return False
+
     def read_arrived(self) -> None:
         queue, has_arrived = self.queue, backend.native.has_arrived
         with self.lock:
@@ -188,5 +233,6 @@ class Account:
         ticket, rules, site = self.queue[0]
         verdict = verdict_of(ticket)  # if interrupted, the ticket stays queued
         self.queue.popleft()
+        circumstances = self.circumstances.pop(ticket, None)
         if verdict:
-            self.note(verdict, rules, site)
+            self.note_in(circumstances, verdict, rules, site)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from pyguard_kernels.diagnosis.report import GuardError
-from pyguard_kernels.runtime import backend, hooks, omissions, sync_points
+from pyguard_kernels.runtime import attribution, backend, hooks, omissions, sync_points
 from pyguard_kernels.runtime.accounts import Account, Block, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -76,6 +76,8 @@ def opened(block: Block) -> Iterator[None]:
     account, process = ledger.current(), os.getpid()
     try:
         ledger.open(block, account)
+        if _is_outermost_skipping(block, account):
+            attribution.begin(account)
         hooks.refresh()
         try:
             yield
@@ -94,12 +96,12 @@ def opened(block: Block) -> Iterator[None]:
         hooks.refresh()
 
 
-def _ends_skipping(block: Block, account: Account) -> bool:
+def _is_outermost_skipping(block: Block, account: Account) -> bool:
     return bool(block.skipper) and sum(bool(each.skipper) for each in account.blocks) == 1
 
 
 def _end(block: Block, account: Account, asks_ranks: bool) -> None:
-    if _ends_skipping(block, account):
+    if _is_outermost_skipping(block, account):
         sync_points.end_skipping(account)
     else:
         sync_points.flush(account, asks_ranks)
@@ -109,8 +111,12 @@ def _attach_failures(block: Block, account: Account, leaving: BaseException) -> 
     """The failures stay pending too: whoever handles `leaving` may go on to train on the batch."""
     ledger.gather(account, is_flush=True)  # the other ranks may never get here, so none is asked
     sync_points.mend(account)
-    if _ends_skipping(block, account):
+    if _is_outermost_skipping(block, account):
         omissions.withdraw(account)
+        attribution.withdraw(account)
+        attribution.finish(account)
+        if account.failures.reports:
+            attribution.abandon(account)
     if account.failures.reports:
         error = account.failures.as_guard_error()
         error.__cause__, leaving.__cause__ = leaving.__cause__, error
@@ -141,6 +147,7 @@ def report_unread() -> None:
     for account in ledger.accounts():
         ledger.gather(account, is_flush=True)
         omissions.finish(account)
+        unread.extend(attribution.take_validation(account))
         if account.skipper and account.progress.has_backward and account.progress.has_optimizer:
             continue  # the end of its block drops that last step
         unread.extend(account.take_failures())

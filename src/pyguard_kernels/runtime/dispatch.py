@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pyguard_kernels.diagnosis.evidence import Rule, RuleFields
+from pyguard_kernels.diagnosis.evidence import FINITE, Rule, RuleFields
 from pyguard_kernels.runtime import backend, kinds, shards
 from pyguard_kernels.runtime.failures import as_rule, renamed
+from pyguard_kernels.runtime.ledger import ledger
 from pyguard_kernels.runtime.library import define_op
-from pyguard_kernels.runtime.pending import settle
+from pyguard_kernels.runtime.pending import note_clean, settle
 from pyguard_kernels.runtime.reading import scan
 
 T = TypeVar("T")
@@ -25,9 +26,11 @@ def enforce(t: T, rule: RuleFields) -> T:
             except (native.Unserved, native.TooManyDims):
                 result = NotImplemented
             if result is None:
+                if ledger.wants_clean_checks:
+                    note_clean((rule,))
                 return t
             if result is not NotImplemented:
-                settle(result, (rule,))
+                settle(result, (rule,), False, t)
                 return t
     checked: T = enforce_with_verdict(t, as_rule(rule))[0]
     return checked
@@ -49,14 +52,20 @@ def enforce_with_verdict(t: Any, rule: Rule, wait: bool = False) -> tuple[Any, b
             return t, enforce_with_verdict(shards.local(shards.reduced(t)), rule, wait)[1]
         elif kinds.is_tracing() or kinds.is_wrapper(t):
             return _check_op(t, *rule, wait), False
-    result = scan(t, rule)
-    return t, result is None or settle(result, (rule,), wait)
+    return t, _is_clean(t, rule, wait)
+
+
+def _is_clean(t: Any, rule: Rule, wait: bool) -> bool:
+    if (result := scan(t, rule)) is not None:
+        return settle(result, (rule,), wait, None if rule.test == FINITE else t)
+    if ledger.wants_clean_checks:
+        note_clean((rule,))
+    return True
 
 
 def _check(t: torch.Tensor, *arguments: Any) -> torch.Tensor:
     rule, wait = Rule(*arguments[:-1]), arguments[-1]
-    if (result := scan(t, rule)) is not None:
-        settle(result, (rule,), wait)
+    _is_clean(t, rule, wait)
     # A copy that the consumer must use is what keeps the check ahead of it in a compiled graph.
     return t.clone()
 

@@ -25,6 +25,8 @@ class Ledger:
     def forget_everything(self) -> None:
         """For a forked child, which can read none of its parent's launches."""
         self.lock = threading.RLock()
+        # These are to hear of the checks that pass too: see `attribution`.
+        self.wants_clean_checks: set[Account] = set()
         self._unwanted: deque[Ticket] = deque()
         self._thread = threading.local()
         self._accounts: list[Account] = []
@@ -177,6 +179,8 @@ class Ledger:
         for account in self._accounts:
             blocks = [*(account.blocks or self._blocks)]
             account.follow(max(reversed(blocks), key=attrgetter("mode"), default=None))
+            if not account.skipper:
+                self.wants_clean_checks.discard(account)
 
     @staticmethod
     def _is_needed(account: Account) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.message import Row
 from pyguard_kernels.diagnosis.training import BUFFERS_KEEP_NAN
-from pyguard_kernels.runtime import backend, hooks, sync_points, torch_private
+from pyguard_kernels.runtime import attribution, backend, hooks, sync_points, torch_private
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Rules, as_error, as_rule, read
 from pyguard_kernels.runtime.ledger import ledger
@@ -23,10 +24,11 @@ _READ_FROM = 32  # a shorter queue is left for the sync point, and reading in bu
 _OWN_FRAMES = 3  # `record_site`, `settle` and its caller need no looking at
 
 
-def settle(result: Result, rules: Rules, wait: bool = False) -> bool:
+def settle(result: Result, rules: Rules, wait: bool = False, labels: Any = None) -> bool:
     """Deals with the result of one call. True if it is now known to be clean.
 
-    `wait` is for an op that cannot go on without the verdict.
+    `wait` is for an op that cannot go on without the verdict. `labels` is the tensor of labels or
+    ids that the call has read.
     """
     account = ledger.current()
     if account.only_queues and not wait and is_in_flight(result):
@@ -35,10 +37,19 @@ def settle(result: Result, rules: Rules, wait: bool = False) -> bool:
         if len(queue) >= _READ_FROM:
             account.read_arrived()
         return False
-    return settle_all((result,), rules, wait)
+    return settle_all((result,), rules, wait, labels)
 
 
-def settle_all(results: Sequence[Result], rules: Rules, wait: bool = False) -> bool:
+def note_clean(rules: Rules) -> None:
+    """For a call that has passed at once, while `ledger.wants_clean_checks`."""
+    account = ledger.current()
+    if account.skipper and account.skipper.is_training():
+        attribution.before_check(account, rules, record_site(), None)
+
+
+def settle_all(
+    results: Sequence[Result], rules: Rules, wait: bool = False, labels: Any = None
+) -> bool:
     """As `settle`, for a call that made several launches."""
     account = ledger.current()
     if account.mode is Mode.AT_ONCE or (account.skipper and not account.skipper.is_training()):
@@ -48,17 +59,23 @@ def settle_all(results: Sequence[Result], rules: Rules, wait: bool = False) -> b
         wait = wait or _is_check_finite(rules)
         account.expect_update_by_hand(wait)
     site, is_clean, has_failed = record_site(), True, False
+    circumstances = None
+    if account.skipper:
+        circumstances = attribution.before_check(account, rules, site, labels)
+        wait = wait or (attribution.may_echo(account) and not backend.native.is_capturing())
     for result in results:
         if is_captured(result):
             ledger.capture(result, rules, site)
             is_clean = False
         elif is_in_flight(result) and not wait:
+            if circumstances:
+                account.circumstances[result] = circumstances
             account.queue.append((result, rules, site))
             is_clean = False
         elif verdict := _verdict_or_keep(account, result, rules):
             if not backend.native.is_capturing():
                 account.read_all()  # earlier checks come first, whatever has arrived
-            has_failed |= not account.note(verdict, rules, site)
+            has_failed |= not account.note_in(circumstances, verdict, rules, site)
     if len(account.queue) >= _READ_FROM:
         account.read_arrived()
     if has_failed and account.mode is Mode.DEFERRED:

@@ -62,6 +62,7 @@ def end_step(account: Account) -> None:
         snapshots.batch, snapshots.step = Span(), Span()
     progress = account.progress
     progress.has_backward, progress.bad_loss = False, None
+    progress.first_node_of_step = progress.first_node
     progress.omitting.attempt, progress.omitting.zeroed = Attempt(), {}
 
 

@@ -6,7 +6,14 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 from pyguard_kernels.diagnosis.report import Report
-from pyguard_kernels.runtime import gradients, kinds, omissions, recovery, torch_private
+from pyguard_kernels.runtime import (
+    attribution,
+    gradients,
+    kinds,
+    omissions,
+    recovery,
+    torch_private,
+)
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -49,6 +56,8 @@ def may_step(optimizer: Any, scaler: GradScaler | None = None) -> bool:
         recovery.undo_step(account, failures)
         if account.mode is not Mode.AT_ONCE:
             recovery.discard_gradients(parameters)
+    if account.skipper:
+        attribution.after_step(account, bool(failures))
     if progress.spoiled and (failures or is_spoiled):
         progress.spoiled.optimizers.add(id(optimizer))
     if failures and not account.skipper:
@@ -72,6 +81,8 @@ def _failures_of_step(account: Account, optimizer: Any, scaler: GradScaler | Non
     ledger.gather(account)
     for check in [*other_checks]:
         check(optimizer)
+    if account.skipper:
+        attribution.before_step(account)
     omitted = omissions.before_step(account) if account.skipper else []
     failures = account.take_failures()
     failures.extend(account.lent)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from pyguard_kernels.runtime import omissions, recovery
+from pyguard_kernels.runtime import attribution, omissions, recovery
 from pyguard_kernels.runtime.accounts import Account, Mode
 from pyguard_kernels.runtime.failures import Failures
 from pyguard_kernels.runtime.ledger import ledger
@@ -57,6 +57,7 @@ def mend(account: Account) -> None:
 def end_skipping(account: Account) -> None:
     """No step will follow. A last, unfinished one is dropped, and any other failure is raised."""
     ledger.gather(account, is_flush=True)
+    attribution.finish(account)
     omissions.finish(account)
     recovery.fail_spoiled_buffers(account)
     progress, failures = account.progress, account.failures
@@ -64,4 +65,5 @@ def end_skipping(account: Account) -> None:
     if failures and is_of_a_step and account.skipper:
         recovery.undo_step(account, account.take_failures())
         account.skipper.saw_step(None, failures.as_guard_error())
+    account.failures.extend(attribution.take_validation(account))
     raise_own(account)

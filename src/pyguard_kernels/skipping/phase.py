@@ -14,6 +14,11 @@ from pyguard_kernels.runtime import torch_private
 _LOADERS = os.path.dirname(torch.utils.data.__file__) + os.sep
 
 
+def is_model(called: Module | None) -> bool:
+    """None stands for a compiled graph."""
+    return called is None or next(called.parameters(), None) is not None
+
+
 class Phase(threading.local):
     """Judged by how the thread last called a model. A loss module has no parameters, and no say."""
 
@@ -24,8 +29,7 @@ class Phase(threading.local):
         self._evaluated: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def saw_call(self, model: Module | None) -> None:
-        """None stands for a compiled graph."""
-        if model is not None and next(model.parameters(), None) is None:
+        if not is_model(model):
             return
         models = [] if model is None else [model]
         if torch.is_grad_enabled():

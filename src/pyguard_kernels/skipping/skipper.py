@@ -1,21 +1,24 @@
 """`skip_bad_batches()`."""
 
 import logging
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch.nn import Module
 
 from pyguard_kernels.diagnosis.report import GuardError, Report
 from pyguard_kernels.guarding.running import overloads
 from pyguard_kernels.guarding.switch import guard_as_it_is
+from pyguard_kernels.provenance.history import history
 from pyguard_kernels.runtime import arguments
 from pyguard_kernels.runtime.accounts import Block, Mode
 from pyguard_kernels.runtime.deferral import opened
 from pyguard_kernels.runtime.ranks import rank_and_world_size
-from pyguard_kernels.skipping.phase import Phase
+from pyguard_kernels.skipping.phase import Phase, is_model
 
 _MAX_REPORTS = 100
 _LOSSES = {
@@ -75,9 +78,17 @@ def skip_bad_batches(limit: int = 10) -> AbstractContextManager[Skipped]:
 
 @contextmanager
 def _skipping(skipper: "_Skipper") -> Iterator[Skipped]:
+    earlier = getattr(sys, "last_value", None)
     try:
         with guard_as_it_is(), opened(Block(Mode.SKIPPING, skipper)):
             yield skipper.skipped
+    except Exception as error:
+        skipper.explain(error)
+        raise
+    else:  # `pyguard run` ends the block at exit, after Python has printed a fatal exception
+        fatal = getattr(sys, "last_value", None)
+        if fatal is not earlier and isinstance(fatal, Exception):
+            skipper.explain(fatal)
     finally:
         skipper.log_summary()
 
@@ -88,10 +99,36 @@ class _Skipper:
         self._limit, self._steps, self._is_logging = limit, 0, True
         self.most_omissions = max(limit, _MAX_REPORTS)
         self._phase = Phase()
+        self._just_dropped: Report | None = None  # until a model is trained on the next batch
         self._in_a_row: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def saw_call(self, module: Module | None) -> None:
         self._phase.saw_call(module)
+        if self._just_dropped and torch.is_grad_enabled() and is_model(module):
+            self._just_dropped = None
+
+    def batches_loaded(self) -> int:
+        return history.arrivals
+
+    def saw_echo(self, report: Report) -> None:
+        words = "pyguard: the dropped batch failed again after its step, which costs no other: %s"
+        _log.warning(words, "\n".join(report.message.split("\n")[:2]))
+
+    def saw_abandoned(self, failure: GuardError) -> None:
+        _log.warning("pyguard undid a step that an exception cut short earlier: %s", failure)
+
+    def explain(self, error: Exception) -> None:
+        """Code that the guard does not check, such as a metric, may have died of a bad batch."""
+        if not self._just_dropped or isinstance(error, GuardError):
+            return
+        note = (
+            f"pyguard: this {type(error).__name__} came right after a dropped step. If a metric "
+            "raised it, leave out each batch whose loss is NaN. That step met this:\n"
+            f"{self._just_dropped}"
+        )
+        _log.warning("%s", note)
+        if sys.version_info >= (3, 11):
+            error.add_note(note)
 
     def is_training(self) -> bool:
         return self._phase.is_training()
@@ -111,6 +148,7 @@ class _Skipper:
 
     def saw_step(self, optimizer: object, failure: GuardError | None) -> None:
         self._steps += 1
+        self._just_dropped = failure.report if failure and optimizer is not None else None
         if failure is None:
             self._in_a_row.pop(optimizer, None)
             return

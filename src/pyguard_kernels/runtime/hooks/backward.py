@@ -15,6 +15,7 @@ from pyguard_kernels.diagnosis.evidence import Facts
 from pyguard_kernels.diagnosis.report import GuardError
 from pyguard_kernels.diagnosis.training import explain_loss
 from pyguard_kernels.runtime import (
+    attribution,
     gradients,
     kinds,
     omissions,
@@ -112,6 +113,7 @@ class _Pass:
         account.lent = Failures()
         if account.skipper:
             omissions.before_backward(account, self._reaches)
+            attribution.before_backward(account, self._reaches)
         if spoiled := progress.spoiled:
             if not spoiled.nodes or not self._reaches([spoiled.nodes]):
                 progress.spoiled = None

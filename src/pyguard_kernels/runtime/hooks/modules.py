@@ -10,7 +10,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from pyguard_kernels.diagnosis.report import GuardError
-from pyguard_kernels.runtime import kinds, omissions, recovery, sync_points, torch_private
+from pyguard_kernels.runtime import (
+    attribution,
+    kinds,
+    omissions,
+    recovery,
+    sync_points,
+    torch_private,
+)
 from pyguard_kernels.runtime.accounts import Mode
 from pyguard_kernels.runtime.buffers import Buffer, buffers_in
 from pyguard_kernels.runtime.hooks.patches import Function, Patch, Patches
@@ -50,7 +57,7 @@ def before_call(called: object, buffers: Callable[[], Iterable[Buffer]]) -> None
         if account.skipper:
             account.skipper.saw_call(module)
             if module is None or _has_parameters(module):
-                trains = torch.is_grad_enabled() and (module is None or module.training)
+                trains = attribution.before_call(account, module)
                 omissions.before_call(account, called, trains)
         if (spoiled := account.progress.spoiled) and (module is None or _has_parameters(module)):
             spoiled.nodes = range(0)  # a new forward pass begins
