@@ -10,6 +10,7 @@ from pyguard_kernels.diagnosis.evidence import FINITE, RANGE, WHOLE, Rule
 from pyguard_kernels.diagnosis.shapes import explain_class_target_shape, explain_shape
 from pyguard_kernels.ops.empty_means import ignored_if_weightless, warn_if_empty
 from pyguard_kernels.ops.stand_ins import ignoring_bad_labels, poisoned
+from pyguard_kernels.runtime import shards
 from pyguard_kernels.runtime.casts import refuse_dtype
 from pyguard_kernels.runtime.checked import already_checked
 from pyguard_kernels.runtime.dispatch import enforce_with_verdict
@@ -113,4 +114,7 @@ def with_checked_labels(
         loss = already_checked(compute, labels)
     if inspect is not None:  # torch 2.10 cannot compile the truth of a function
         inspect(loss, labels)
+    if shards.is_gathered(loss, target):  # every rank has this loss, so each must see any bad label
+        own = torch.zeros_like(labels, dtype=torch.bool) if is_bad is None else is_bad
+        is_bad = shards.whole(own)
     return loss if is_bad is None else poisoned(loss, is_bad, reduction)

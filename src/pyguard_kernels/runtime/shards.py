@@ -30,6 +30,14 @@ def is_replicated(t: Any) -> bool:
     return is_dtensor(t) and all(p.is_replicate() for p in t.placements)
 
 
+def is_gathered(result: Any, source: Any) -> bool:
+    """Whether ranks that hold different parts of `source` hold the same part of `result`."""
+    if not is_dtensor(result) or not is_dtensor(source):
+        return False
+    pairs = zip(result.placements, source.placements, strict=True)
+    return any(ours.is_replicate() and theirs.is_shard() for ours, theirs in pairs)
+
+
 def placed_like(piece: Tensor, t: Any) -> Any:
     """`piece` as this rank's part of a tensor that is shaped and placed as `t` is."""
     if not is_dtensor(t):
