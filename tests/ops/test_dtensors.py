@@ -134,8 +134,15 @@ def assert_as_plain(mesh, placements, names):
 
 @case
 def segmentation_losses_give_the_plain_results(mesh):
-    assert_as_plain(mesh, [Replicate()], ["sigmoid dice", "sums"])
-    assert_as_plain(mesh, [Replicate(), Shard(0), Shard(1)], ["dice", "focal"])
+    assert_as_plain(mesh, [Replicate()], ["sigmoid dice", "sums", "focal"])
+    assert_as_plain(mesh, [Replicate(), Shard(0), Shard(1)], ["dice"])
+
+
+@case
+def the_focal_loss_of_shards_is_the_plain_one(mesh):
+    x = spread(mesh, torch.ones(2, 2), Shard(0))
+    skip_unless_torch_shards(F.binary_cross_entropy_with_logits, x, x)
+    assert_as_plain(mesh, [Shard(0), Shard(1)], ["focal"])
 
 
 @case

@@ -20,17 +20,19 @@ def test_segformer_with_trainer_names_the_file_in_its_first_error(tmp_path):
             def __getitem__(self, index):
                 return dict(zip(("pixel_values", "labels"), super().__getitem__(index)))
 
-        pathlib.Path("masks").mkdir()
-        config = SegformerConfig(
-            num_labels=5, depths=[1] * 4, hidden_sizes=[8] * 4, num_attention_heads=[1] * 4,
-            decoder_hidden_size=8,
-        )
-        arguments = TrainingArguments(
-            "out", per_device_train_batch_size=4, gradient_accumulation_steps=4, use_cpu=True,
-            dataloader_num_workers=2, num_train_epochs=1, report_to=[], save_strategy="no",
-        )
-        data = Scenes(pathlib.Path("masks"), masks(200, bad=[137]))
-        Trainer(SegformerForSemanticSegmentation(config), arguments, train_dataset=data).train()
+        if __name__ == "__main__":  # from Python 3.14, a worker imports this script
+            pathlib.Path("masks").mkdir()
+            config = SegformerConfig(
+                num_labels=5, depths=[1] * 4, hidden_sizes=[8] * 4, num_attention_heads=[1] * 4,
+                decoder_hidden_size=8,
+            )
+            arguments = TrainingArguments(
+                "out", per_device_train_batch_size=4, gradient_accumulation_steps=4, use_cpu=True,
+                dataloader_num_workers=2, num_train_epochs=1, report_to=[], save_strategy="no",
+            )
+            data = Scenes(pathlib.Path("masks"), masks(200, bad=[137]))
+            model = SegformerForSemanticSegmentation(config)
+            Trainer(model, arguments, train_dataset=data).train()
     """
     done = run_script(tmp_path, source, *RUN)
     assert done.returncode == 1 and " dataset[137] (masks/f137.png)\n" in done.stderr, done.stderr

@@ -10,10 +10,14 @@ import pyguard_kernels as pg
 from tests.scanning.masks import stripes
 
 
+def as_pair(mask):
+    return torch.zeros(3), mask
+
+
 class Segmentation(Dataset):
     """Sample 7 holds a 9. Each load draws random numbers, as augmentation does."""
 
-    def __init__(self, wrap=lambda mask: (torch.zeros(3), mask), raises=()):
+    def __init__(self, wrap=as_pair, raises=()):
         self.wrap, self.raises, self.loaded = wrap, raises, 0
 
     def __len__(self):

@@ -35,6 +35,10 @@ def crop(mask):
     return mask[:, (left := random.randint(0, 48)) : left + 16]
 
 
+def flip(mask):
+    return mask.flip(random.randrange(2))
+
+
 @pytest.mark.parametrize(
     "load",
     [*LOADS, pytest.param(lambda d: DataLoader(d, 4, num_workers=1), marks=pytest.mark.slow)],
@@ -45,7 +49,7 @@ def test_random_crops_are_not_called_clean(load):
     assert not result.ok and causes(result) == ["random_samples"] and result.scanned == 20
     assert "not every label was seen" in str(result)
     assert pg.scan(load(Augmented(crop)), 19, limit=20).ok
-    assert pg.scan(load(Augmented(lambda mask: mask.flip(random.randrange(2)))), 19).ok
+    assert pg.scan(load(Augmented(flip)), 19).ok
 
 
 @pytest.mark.parametrize(

@@ -54,12 +54,12 @@ def flex_attention_uncompiled():
 
 @program
 def flex_attention_compiled():
-    q, document = torch.randn(1, 2, 128, 16), torch.arange(128) // 48
+    qkv, document = [torch.randn(1, 2, 128, 16) for _ in range(3)], torch.arange(128) // 48
     mask = create_block_mask(lambda b, h, i, j: document[i] == document[j], 1, 1, 128, 128, "cpu")
     attend = torch.compile(
-        lambda q: (flex_attention(q, q, q, block_mask=mask), torch.compiler.is_compiling())
+        lambda *qkv: (flex_attention(*qkv, block_mask=mask), torch.compiler.is_compiling())
     )
-    return attend(q)
+    return attend(*qkv)
 
 
 @program
