@@ -27,8 +27,9 @@ def exact_sums(x, y, counted, activation, weight, align_corners):
 
 @st.composite
 def problems(draw):
-    upsample, activation = draw(st.booleans()), draw(st.sampled_from(["softmax", "sigmoid"]))
+    upsample = draw(st.booleans())
     logits, labels = draw(batches(upsample, dims=(1, 2, 3) if upsample else (0, 1, 2, 3)))
+    activation = draw(st.sampled_from(["softmax", "sigmoid"])) if logits.shape[1] > 1 else "sigmoid"
     y, counted = one_hot(labels, logits.shape[1]), (labels != VOID).unsqueeze(1)
     mask = draw(stored(labels))
     if activation == "sigmoid" and (logits.shape[1] == 1 or draw(st.booleans())):
@@ -223,3 +224,10 @@ def test_the_module_moves_its_weight_and_refuses_an_unknown_option():
     )
     with pytest.raises(TypeError, match="softmax"):
         pg.nn.DiceLoss(softmax=True)
+
+
+@pytest.mark.parametrize("loss", [pg.safe_dice_loss, pg.overlap_sums, pg.nn.DiceLoss()])
+@pytest.mark.parametrize("mask", [torch.zeros(2, 1, 8, 8), torch.ones(2, 8, 8, dtype=torch.long)])
+def test_a_softmax_over_one_channel_is_refused_whatever_the_mask_holds(loss, mask):
+    with pytest.raises(ValueError, match=r'one channel.*activation="sigmoid"'):
+        loss(torch.randn(2, 1, 8, 8), mask)

@@ -93,7 +93,7 @@ def safe_dice_loss(
 
     Args:
         activation: "softmax" or "sigmoid". With a sigmoid, `target` may also have a channel for
-            each class and values in [0, 1].
+            each class and values in [0, 1]. Logits with one channel need the sigmoid.
         cross_entropy: Adds this many times the mean cross entropy, the binary one with a sigmoid.
         weight: A weight for each class in that cross entropy. The Dice term is not weighted.
         ignore_index: Positions with this id are left out of every sum.
@@ -183,6 +183,11 @@ def _score(
     if not input.is_floating_point():
         refuse_dtype(input, [torch.float32], op, "input")
     is_dense = masks.is_dense(op, input, target, upsample, activation == "sigmoid")
+    if activation == "softmax" and input.size()[1] == 1:
+        raise ValueError(
+            f"{op}: input has one channel, and a softmax over one channel is always 1, so the "
+            'model would learn nothing. Pass activation="sigmoid", or give the model two channels'
+        )
     require_class_weights(op, input, weight)
     options = MaskOptions(
         op,
