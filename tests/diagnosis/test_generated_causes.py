@@ -91,7 +91,7 @@ def corrupted(rng):
 
 def test_random_corruption_is_given_no_cause_as_certain():
     # Noise over a wide range is, by its values, the same thing as an image.
-    allowed = CLAIM_NOTHING_FOR_SURE | {"few_bad_labels", "an_image"}
+    allowed = CLAIM_NOTHING_FOR_SURE | {"few_bad_labels", "few_bad_ids", "an_image"}
     for seed, _, causes, hints in failures(corrupted, 1500):
         first = next(iter(causes), None)
         assert hints and (first in allowed or not first or " If " in hints[0]), (seed, hints)

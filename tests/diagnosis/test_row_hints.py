@@ -55,3 +55,29 @@ def test_markers_fed_as_ids():
     assert "labels only" in advice([[4, 2, -100, -100]], rows(8))
     assert causes([[4, 2, -1]], rows(8)) == ["minus_one"]
     assert "void" not in advice([[4, 2, 255]], rows(8))
+
+
+def with_id(value, size=32000, shape=(8, 512)):
+    ids = torch.randint(size, shape)
+    ids[3, 7] = value
+    return ids
+
+
+@pytest.mark.parametrize(("size", "value"), [(32000, 40000), (32000, 10**7), (50, 77), (50, -9)])
+def test_one_stray_id_among_many_is_a_corrupt_sample(size, value):
+    ids = with_id(value, size)
+    text = advice(ids, rows(size))
+    assert causes(ids, rows(size)) == ["few_bad_ids"]
+    assert "1 of 4,096, all in row 3" in text and "corrupt sample" in text
+    assert "renumber" not in text and "carry on" not in text
+
+
+@pytest.mark.parametrize(("value", "length"), [(32000, 512), (32005, 512), (40000, 10)])
+def test_one_id_that_has_another_reading_may_still_be_corrupt(value, length):
+    text = advice(with_id(value, shape=(4, length)), rows(32000))
+    assert "may be corrupt" in text and "carry on" not in text
+
+
+def test_many_ids_past_the_table_are_no_corrupt_sample():
+    text = advice(torch.randint(50257, (8, 512)), rows(32000))
+    assert "carry on" in text and "corrupt" not in text

@@ -22,7 +22,8 @@ def scan(*values, **settings):
     [
         ([[0, 255], [0]], {"num_classes": 2}, "binary_0_255"),
         ([[0, 255], [0, 255]], {"num_classes": 4}, "perhaps_binary_0_255"),
-        ([[0, 255], [1]], {"num_classes": 2}, "void_label"),
+        ([[0, 1, 255], [1]], {"num_classes": 2}, "void_label"),
+        ([[0, 255], [1]], {"num_classes": 2}, "saved_as_0_255"),
         ([[0, 1], [2, 3]], {"num_classes": 3}, "one_value_too_many"),
         ([[1], [2, 3]], {"num_classes": 3}, "counts_from_one"),
         ([[0, 255], [0]], {"num_classes": 2, "ignore_index": 255}, "foreground_ignored"),
@@ -42,7 +43,8 @@ def test_the_cause_comes_from_the_whole_set_and_its_fix_works(values, settings, 
 def test_a_report_carries_the_hints_of_the_set_not_of_its_own_mask():
     (entry,) = scan([0, 255], [1], num_classes=2).bad
     assert (entry.source, entry.report.count, entry.report.values) == (0, 48, [255] * 8)
-    assert len(entry.report.hints) == 1 and "void" in entry.report.hints[0]
+    saved, void = entry.report.hints
+    assert saved.startswith("1 of 2 masks holds 255") and "void" in void
 
 
 def test_suggested_settings():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pyguard_kernels.scanning.findings import flaws, ruinous, storage
+from pyguard_kernels.scanning.findings import flaws, ruinous, storage, whites
 from pyguard_kernels.scanning.findings.causes import likely_causes
 from pyguard_kernels.scanning.findings.finding import Finding
 from pyguard_kernels.scanning.findings.suggestions import suggest_settings
@@ -42,6 +42,7 @@ def conclude(
         own = [
             *ruinous.ruinous_labels(kind, settings, is_complete),
             *ruinous.price_of_reducing(kind, settings),
+            *whites.warnings(kind, settings),
             *storage.formats(kind),
             *causes,
         ]

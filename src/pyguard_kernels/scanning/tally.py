@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pyguard_kernels.diagnosis.evidence import Number
+from pyguard_kernels.diagnosis.hints.ids import WHITES
 from pyguard_kernels.diagnosis.numbers import show
 from pyguard_kernels.scanning.histogram import Histogram
 from pyguard_kernels.scanning.inspection import MOST_COLOURS, Colour, Culprit, Inspection, Outcome
@@ -27,6 +28,14 @@ class Naming(NamedTuple):
 
 
 @dataclass
+class UseOfWhite:
+    """The masks that hold 255, or those that hold 65535."""
+
+    alone: list[tuple[Source, int]] = field(default_factory=list)  # or with 0; and how often
+    beside_a_class: int = 0
+
+
+@dataclass
 class Group:
     """Files with one naming and one mode, or all the samples of a data set."""
 
@@ -40,6 +49,7 @@ class Group:
     histogram: Histogram = field(default_factory=Histogram)
     culprits: list[Culprit] = field(default_factory=list)
     all_ignored: list[Source] = field(default_factory=list)
+    whites: dict[int, UseOfWhite] = field(default_factory=lambda: defaultdict(UseOfWhite))
     no_data: set[Number] = field(default_factory=set)  # as the files declare it
     left_out: set[str] = field(default_factory=set)
     examples: list[Source] = field(default_factory=list)
@@ -117,6 +127,7 @@ class Tally:
                 self._keep_worst_pictures(mask.culprit)
         if masks and all(map(self._is_all_ignored, masks)):
             group.all_ignored.append(source)
+        _add_whites(group, source, [mask.histogram for mask in masks if len(mask.shape) >= 2])
 
     def _is_all_ignored(self, mask: Inspection) -> bool:
         counts = mask.histogram.counts
@@ -135,6 +146,16 @@ class Tally:
 def _widen_folder(group: Group, folder: str) -> None:
     if folder != group.folder:
         group.folder = os.path.commonpath([group.folder or folder, folder])
+
+
+def _add_whites(group: Group, source: Source, parts: list[Histogram]) -> None:
+    for white in WHITES:
+        if not (count := sum(part.counts[white] for part in parts)):
+            continue
+        if all(part.counts.keys() <= {0, white} for part in parts):
+            group.whites[white].alone.append((source, count))
+        else:
+            group.whites[white].beside_a_class += 1
 
 
 def _add_colours(group: Group, source: Source, parts: list[Counter[Colour]]) -> None:

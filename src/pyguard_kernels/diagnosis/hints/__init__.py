@@ -17,6 +17,7 @@ from pyguard_kernels.diagnosis.hints import (
     labels,
     markers,
     masks,
+    mixed,
     nonfinite,
     positions,
     rows,
@@ -73,6 +74,7 @@ _ROWS: _Tiers = (
     _GARBAGE,
     {"position_ids": positions.position_ids, "wrapped_to_negative": markers.wrapped_to_negative},
     {"segment_ids": rows.segment_ids},
+    {"few_bad_ids": rows.few_bad_ids},
     {
         "id_equals_table_size": rows.id_equals_table_size,
         "another_scale": positions.another_scale,
@@ -84,10 +86,11 @@ _NEGATIVE_MARKERS = {
     "minus_one": markers.minus_one,
 }
 _MARKERS: _Tiers = (
-    {"binary_0_255": masks.binary_0_255},
+    {"binary_0_255": masks.binary_0_255, "saved_as_0_255": mixed.saved_as_0_255},
     {
         "void_label": markers.void_label,
         "perhaps_binary_0_255": masks.perhaps_binary_0_255,
+        "perhaps_saved_as_0_255": mixed.perhaps_saved_as_0_255,
         **_NEGATIVE_MARKERS,
     },
 )
@@ -108,7 +111,8 @@ _CASTS: _Tiers = (
 _INTERVALS: _Tiers = (
     {"bound_between_floats": floats.bound_between_floats},
     {"rounding": floats.rounding},
-    {"byte_scale": floats.byte_scale},
+    {"saved_as_0_255": floats.saved_as_0_255},
+    {"byte_scale": floats.byte_scale, "perhaps_saved_as_0_255": floats.perhaps_saved_as_0_255},
     {
         "raw_scores": floats.raw_scores,
         "marked_target": floats.marked_target,
@@ -140,6 +144,7 @@ _NOT_IN_THE_FILES = {
     "single_output",
     "ctc_alphabet",
 }
+_NAME_THE_SAMPLE = {"few_bad_labels", "saved_as_0_255"}
 # These guess from one batch what a scan knows, since it has the count of every value.
 _GUESSES = {
     "few_bad_labels",
@@ -154,12 +159,17 @@ def hints_for(rule: Rule, facts: Facts) -> list[str]:
     """There is always one: without a cause, it is the next step."""
     causes = causes_of(rule, facts)
     hints = list(causes.values()) or [advice.next_step(rule, facts)]
-    are_labels = rule.role in ("class", "label") and _are_whole(rule, facts) and rule.high >= 0
-    if not are_labels or causes.keys() & _NOT_IN_THE_FILES:
+    are_labels = rule.role in ("class", "label") and rule.high >= 0
+    if not (are_labels or rule.role == "target") or causes.keys() & _NOT_IN_THE_FILES:
         return hints
     ids = Ids.of(rule, facts)
-    if ids.strays and "few_bad_labels" not in causes and (alone := advice.in_one_sample(ids)):
+    is_plain_void = ids.are_specks and ids.markers and not ids.strays
+    if not (is_plain_void or causes.keys() & _NAME_THE_SAMPLE) and (
+        alone := advice.in_one_sample(ids)
+    ):
         hints.insert(len(causes), alone)
+    if not are_labels or not _are_whole(rule, facts):
+        return hints
     # A tokenizer makes its ids on the way, so no file holds them.
     is_stored = ids.is_mask or not ids.may_be_tokens
     return hints + [advice.how_to_find_the_files(ids)] * is_stored

@@ -4,6 +4,8 @@ from pyguard_kernels.diagnosis.evidence import WHOLE, Facts, Rule
 from pyguard_kernels.diagnosis.hints.ids import TORCH_IGNORE, Ids
 from pyguard_kernels.diagnosis.numbers import show_element
 
+# One batch may hold only the odd masks of a set, and a threshold would empty all the others.
+SPARE_THE_ONES = "If other masks hold 0 and 1, change only those that hold 255."
 _FEWEST_SAMPLES = 4  # in a smaller batch, one sample is often the only one to hold a class
 
 
@@ -32,6 +34,18 @@ def scan_call(ids: Ids) -> str:
 
 def how_to_find_the_files(ids: Ids) -> str:
     return f"to find the files: {scan_call(ids)}"
+
+
+def rarity(ids: Ids) -> str:
+    place = "" if ids.only_sample is None else f", all in row {ids.only_sample} of the batch"
+    return f"the bad values are rare: {ids.facts.count:,} of {ids.counted:,}{place}."
+
+
+def reach(ids: Ids, what: str, end: str) -> str:
+    """One value alone does not show that a numbering carries on."""
+    if len(ids.strays) == 1:
+        return f"{ids.strays[0]} is the only value past {end}."
+    return f"the {what} carry on past {end}, up to {ids.strays[-1]}."
 
 
 def in_one_sample(ids: Ids) -> str | None:

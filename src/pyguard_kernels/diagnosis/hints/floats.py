@@ -3,6 +3,9 @@
 import math
 
 from pyguard_kernels.diagnosis.evidence import RANGE, Facts, Number, Rule
+from pyguard_kernels.diagnosis.hints import mixed
+from pyguard_kernels.diagnosis.hints.advice import SPARE_THE_ONES
+from pyguard_kernels.diagnosis.hints.ids import Ids
 from pyguard_kernels.diagnosis.numbers import nearest_in, show
 
 _A_FEW_STEPS = {"float16": 4e-3, "bfloat16": 3.2e-2}  # above 1.0; wider types get 1e-3
@@ -35,6 +38,15 @@ def rounding(rule: Rule, facts: Facts) -> str | None:
     )
 
 
+def saved_as_0_255(rule: Rule, facts: Facts) -> str | None:
+    return mixed.saved_as_0_255(Ids.of(rule, facts)) if _are_labels(rule, facts) else None
+
+
+def perhaps_saved_as_0_255(rule: Rule, facts: Facts) -> str | None:
+    is_called_void = _are_labels(rule, facts) and byte_scale(rule, facts)
+    return mixed.perhaps_saved_as_0_255(Ids.of(rule, facts)) if is_called_void else None
+
+
 def byte_scale(rule: Rule, facts: Facts) -> str | None:
     ends = _unit_interval_ends(rule, facts)
     if not ends or ends[0] < 0 or not 127 < ends[1] <= 255:
@@ -42,8 +54,9 @@ def byte_scale(rule: Rule, facts: Facts) -> str | None:
     if facts.fractional and rule.role != "target":
         return None
     if facts.seen - {0} == {1, 255} and not facts.fractional:
-        return _cannot_skip(rule, "255 beside 0 and 1 is the usual void label")
-    return "the values are on the 0..255 scale of an image: divide by 255, or threshold with > 127."
+        return _how_to_skip(rule, "255 beside 0 and 1 is the usual void label")
+    hint = "the values are on the 0..255 scale of an image: divide by 255, or threshold with > 127."
+    return f"{hint} {SPARE_THE_ONES}" if rule.role == "target" else hint
 
 
 def raw_scores(rule: Rule, facts: Facts) -> str | None:
@@ -66,7 +79,7 @@ def marked_target(rule: Rule, facts: Facts) -> str | None:
     marker = int(min(facts.distinct))
     if marker == -1 and 0 not in facts.seen:
         return None
-    return _cannot_skip(rule, f'{marker} usually means "ignore"')
+    return _how_to_skip(rule, f'{marker} usually means "ignore"')
 
 
 def normalised_target(rule: Rule, facts: Facts) -> str | None:
@@ -105,11 +118,18 @@ def _unit_interval_ends(rule: Rule, facts: Facts) -> tuple[Number, Number] | Non
     return lowest, highest
 
 
+def _are_labels(rule: Rule, facts: Facts) -> bool:
+    is_whole = not facts.fractional and not facts.nan
+    return rule.role == "target" and is_whole and _unit_interval_ends(rule, facts) is not None
+
+
 def _is_bce_input(rule: Rule) -> bool:
     return rule.op == "binary_cross_entropy" and rule.role == "probability"
 
 
-def _cannot_skip(rule: Rule, observation: str) -> str:
+def _how_to_skip(rule: Rule, observation: str) -> str:
+    if rule.ignore_index is not None:
+        return f"{observation}: pass it as ignore_index, or write {rule.ignore_index} in its place."
     return (
         f"{observation}, and {rule.op} cannot skip a value: select the other positions first, or "
         "write 0 there and give them a weight of 0."

@@ -9,7 +9,9 @@ from pyguard_kernels.diagnosis.evidence import Facts, Rule
 
 VOID = 255
 TORCH_IGNORE = -100
-_MARKERS = (TORCH_IGNORE, -1, VOID, 65535)
+WHITES = (VOID, 65535)  # in 8 and 16 bits: a void label, or the foreground of a binary mask
+HANDFUL = 8  # so many pixels are too few for an object
+_MARKERS = (TORCH_IGNORE, -1, *WHITES)
 _LISTED = 256  # `Facts.seen` is exact below this
 _SMALLEST_VOCABULARY = 2000
 _BY_CHANCE = 0.01  # what happens more often than this is no evidence
@@ -28,7 +30,7 @@ class Ids:
     def of(cls, rule: Rule, facts: Facts) -> "Ids":
         ends = (facts.lowest, facts.highest, facts.lowest_valid, facts.highest_valid)
         known = (*facts.seen, *facts.distinct, *facts.values, *ends)
-        present = frozenset(int(value) for value in known if value is not None)
+        present = frozenset(int(value) for value in known if value is not None and value % 1 == 0)
         bad = sorted(value for value in present if not rule.low <= value <= rule.high)
         markers = tuple(value for value in bad if value != rule.high + 1 and is_marker(value, bad))
         strays = tuple(value for value in bad if value not in markers)
@@ -66,12 +68,23 @@ class Ids:
         return self.facts.count / self.counted
 
     @property
+    def holders(self) -> range:
+        """The places in the batch from the first sample with a bad value to the last."""
+        facts = self.facts
+        if not facts.last_position:
+            return range(facts.shape[0] if facts.shape else 1)
+        return range(facts.positions[0][0], facts.last_position[0] + 1)
+
+    @property
     def only_sample(self) -> int | None:
         """The place in the batch of the one sample that holds every bad value."""
-        facts = self.facts
-        if not self.is_spatial or facts.shape[0] == 1 or not facts.last_position:
-            return None
-        return facts.last_position[0] if facts.positions[0][0] == facts.last_position[0] else None
+        is_one_of_several = self.is_spatial and self.facts.shape[0] > 1 and len(self.holders) == 1
+        return self.holders[0] if is_one_of_several else None
+
+    @property
+    def are_specks(self) -> bool:
+        """Whether there are so few bad values that to ignore them would lose no object."""
+        return self.facts.count <= HANDFUL and self.share <= 0.02
 
     @property
     def is_one_past(self) -> bool:
@@ -102,7 +115,7 @@ class Ids:
             return False
         # A true class may be one small object in a batch of masks, but hardly a few pixels.
         among, among_many = (1500, 10**5) if self.is_one_past else (500, 10**4)
-        most = max(8, min(64, counted // among), counted // among_many)
+        most = max(HANDFUL, min(64, counted // among), counted // among_many)
         if count > most or self.share > 0.02:
             return False
         is_a_tail = len(strays) > 1 and 0 <= strays[0] <= strays[-1] <= 1.25 * self.size + 2

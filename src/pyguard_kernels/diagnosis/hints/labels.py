@@ -3,7 +3,7 @@
 One batch seldom settles the numbering, so a fix that rewrites labels comes with its "if".
 """
 
-from pyguard_kernels.diagnosis.hints.advice import grow_to, if_computed, scan_call
+from pyguard_kernels.diagnosis.hints.advice import grow_to, if_computed, rarity, reach, scan_call
 from pyguard_kernels.diagnosis.hints.ids import TORCH_IGNORE, VOID, Ids
 from pyguard_kernels.diagnosis.numbers import show_some
 
@@ -62,8 +62,7 @@ def token_without_output(ids: Ids) -> str | None:
 def few_bad_labels(ids: Ids) -> str | None:
     if not ids.are_rare or (ids.is_one_past and ids.lacks_zero):
         return None
-    place = "" if ids.only_sample is None else f", all in row {ids.only_sample} of the batch"
-    hint = f"the bad values are rare: {ids.facts.count:,} of {ids.counted:,}{place}. "
+    hint = f"{rarity(ids)} "
     if ids.are_classes:
         hint += "That is probably one bad annotation"
     else:
@@ -171,12 +170,12 @@ def more_classes_than_outputs(ids: Ids) -> str | None:
     grow = grow_to(ids, top + 1, "at least ")
     if not ids.are_classes:
         return (
-            f"the indices carry on past the end, up to {top}. If they were made for a larger "
+            f"{reach(ids, 'indices', 'the end')} If they were made for a larger "
             f"tensor (before a filter, a crop or a split), make them anew, or {grow}. If they are "
             "ids with gaps, renumber them from 0."
         )
     return (
-        f"the labels carry on past the last class, up to {top}. If each number is a class, "
+        f"{reach(ids, 'labels', 'the last class')} If each number is a class, "
         f"{grow}; if the ids have gaps, renumber them from 0."
     )
 

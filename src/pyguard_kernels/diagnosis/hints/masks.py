@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from pyguard_kernels.diagnosis.hints.advice import grow_to
+from pyguard_kernels.diagnosis.hints.advice import SPARE_THE_ONES, grow_to
 from pyguard_kernels.diagnosis.hints.ids import VOID, Ids
 from pyguard_kernels.diagnosis.numbers import show_some
 
@@ -16,10 +16,11 @@ def binary_0_255(ids: Ids) -> str | None:
     """With two outputs or fewer there is little doubt."""
     if ids.size > 2 or ids.present != {0, VOID} or ids.facts.ignored:
         return None
-    return (
+    hint = (
         "only 0 and 255 occur, so 255 is probably the foreground of a binary mask: use "
         "(mask > 127).long(). Ignoring 255 would leave the model nothing to learn."
     )
+    return hint if ids.is_whole_set else f"{hint} {SPARE_THE_ONES}"
 
 
 def perhaps_binary_0_255(ids: Ids) -> str | None:

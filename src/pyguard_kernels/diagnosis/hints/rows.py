@@ -1,6 +1,6 @@
 """Ids that an embedding table has no row for."""
 
-from pyguard_kernels.diagnosis.hints.advice import if_computed
+from pyguard_kernels.diagnosis.hints.advice import if_computed, rarity, reach
 from pyguard_kernels.diagnosis.hints.ids import Ids
 
 _RESIZE = "to len(tokenizer) rows (in transformers, resize_token_embeddings)"
@@ -15,6 +15,20 @@ def segment_ids(ids: Ids) -> str | None:
         "model knows fewer segments than the tokenizer marks: use the model's own tokenizer, or "
         f"leave them out. Otherwise give the table {ids.strays[-1] + 1} rows."
     )
+
+
+def few_bad_ids(ids: Ids) -> str | None:
+    """Just past the table, an id is rare for a better reason: it was added, or never seen."""
+    if not ids.are_rare or ids.is_just_past:
+        return None
+    hint = (
+        f"{rarity(ids)} That is probably a corrupt sample: mend it, and leave the other ids and "
+        "the table as they are."
+    )
+    if ids.strays[-1] < 0:
+        return hint
+    real = "tokens of another tokenizer" if ids.may_be_tokens else "unseen categories"
+    return f"{hint} If many samples hold such ids, they may be {real}."
 
 
 def id_equals_table_size(ids: Ids) -> str | None:
@@ -43,6 +57,7 @@ def id_equals_table_size(ids: Ids) -> str | None:
     )
     if ids.lowest > 0:
         hint += " If the ids count from 1, subtract 1 instead."
+    hint += _or_corrupt(ids)
     return hint if ids.may_be_tokens else f"{hint} {if_computed(ids)}"
 
 
@@ -60,7 +75,7 @@ def table_smaller_than_vocabulary(ids: Ids) -> str | None:
     if ids.is_just_past and ids.may_be_tokens:
         return (
             f"the ids reach {top}, just past the table, as tokens added to a tokenizer do: resize "
-            f"the table {_RESIZE}. If they are no tokens, each is {_UNSEEN}."
+            f"the table {_RESIZE}. If they are no tokens, each is {_UNSEEN}.{_or_corrupt(ids)}"
         )
     if not ids.run_past_the_end and top > 4 * ids.size:
         return None
@@ -77,9 +92,14 @@ def table_smaller_than_vocabulary(ids: Ids) -> str | None:
     if ids.is_spatial:
         readings = [tokens, raw, computed] if ids.may_be_tokens else [computed, tokens, raw]
     return (
-        f"the ids carry on past the table, up to {top}. {' '.join(readings)} Otherwise give the "
-        f"table at least {top + 1} rows, or one row for every category that it has not seen."
+        f"{reach(ids, 'ids', 'the table')}{_or_corrupt(ids)} {' '.join(readings)} Otherwise give "
+        f"the table at least {top + 1} rows, or one row for every category that it has not seen."
     )
+
+
+def _or_corrupt(ids: Ids) -> str:
+    may_be = ids.facts.count <= 3 or ids.are_rare
+    return " If hardly any sample holds such an id, that sample may be corrupt." * may_be
 
 
 def _is_one_step(ids: Ids) -> bool:

@@ -7,7 +7,7 @@ from pyguard_kernels.diagnosis.evidence import Number
 from pyguard_kernels.diagnosis.hints import causes_of
 from pyguard_kernels.diagnosis.hints.ids import TORCH_IGNORE, VOID
 from pyguard_kernels.diagnosis.numbers import show
-from pyguard_kernels.scanning.findings import readings
+from pyguard_kernels.scanning.findings import readings, whites
 from pyguard_kernels.scanning.findings.finding import Finding, discarding
 from pyguard_kernels.scanning.kinds import Kind
 from pyguard_kernels.scanning.settings import Settings
@@ -47,6 +47,10 @@ def likely_causes(kind: Kind, settings: Settings) -> list[Finding]:
     if is_open and own:
         findings += own
         causes = {cause: causes[cause] for cause in markers}
+    suspects = whites.suspects_in(kind, settings)
+    if suspects and suspects.white == markers.get("void_label"):
+        findings = whites.readings(suspects, kind, settings) + findings
+        del causes["void_label"]
     return findings + [_mended(cause, text, kind, settings) for cause, text in causes.items()]
 
 
@@ -65,6 +69,11 @@ def _mended(cause: str, text: str, kind: Kind, settings: Settings) -> Finding:
         return _ignoring(marker, Finding("help", cause, text), kind, settings)
     if cause.endswith("binary_0_255") and not settings.remaps:
         return Finding("help", cause, text, with_foreground(settings).as_keywords())
+    if settings.role == "class" and 4 * kind.bad_count <= kind.count:
+        text += (
+            f" The bad labels are in only {kind.bad_count:,} of {kind.count:,}: look at the others "
+            "before you change them all."
+        )
     return Finding("help", cause, text)
 
 

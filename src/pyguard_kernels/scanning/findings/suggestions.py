@@ -7,6 +7,7 @@ from pyguard_kernels.diagnosis.hints.ids import VOID, is_marker
 from pyguard_kernels.diagnosis.numbers import show_some
 from pyguard_kernels.scanning.findings.finding import Finding, discarding
 from pyguard_kernels.scanning.findings.readings import are_few
+from pyguard_kernels.scanning.findings.whites import suspects_in
 from pyguard_kernels.scanning.kinds import Kind
 from pyguard_kernels.scanning.settings import Settings
 
@@ -28,9 +29,12 @@ def suggest_settings(kind: Kind, settings: Settings) -> list[Finding]:
         return []
     if disguised := _in_disguise(kind, settings, values):
         return disguised
+    if suspects := suspects_in(kind, settings):  # which have a warning of their own
+        markers = [value for value in markers if value != suspects.white]
     top, ignored = ids[-1], (*settings.ignore_index, *markers)
     trial = replace(settings, num_classes=top + 1, ignore_index=ignored)
     text = f"{'over ' * bool(kind.histogram.unlisted)}{len(ids):,} values occur in {ids[0]}..{top}"
+    text += f", apart from {suspects.white}" if suspects else ""
     text += f', and {show_some(markers)}, which usually means "ignore".' if markers else "."
     marked, total = sum(counts[marker] for marker in markers), kind.histogram.total
     text += f" {discarding(marked, total)}" * bool(marked)
