@@ -333,6 +333,10 @@ py::object segmentation_backward(py::handle input, py::handle target, py::handle
 
 void bind_class_losses(py::module_& module) {
   module.attr("saved_header_size") = int(CrossEntropy::kHeaderSize);
+  module.def("prepare_output", [](py::handle tensor) {
+    Call call;
+    call.prepare(call.read(tensor));
+  });
   module.def("cross_entropy_forward", &cross_entropy_forward);
   module.def("cross_entropy_backward", &cross_entropy_backward);
   module.def("segmentation_forward", &segmentation_forward);

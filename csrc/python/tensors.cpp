@@ -74,13 +74,16 @@ std::optional<DType> dtype_of(const Py_buffer& buffer) {
 }
 
 bool read_tensor(PyObject* object, View& view) {
-  // Torch takes milliseconds to refuse a meta tensor, since it builds a backtrace.
-  if (is_exact_tensor(object) &&
+  // Torch takes milliseconds to refuse a meta tensor, since it builds a backtrace. Asking first
+  // would add a tenth to a small check, so only a program that has been refused once does.
+  static bool was_refused = false;
+  if (was_refused && is_exact_tensor(object) &&
       is_true(Py_TYPE(torch.is_meta)->tp_descr_get(torch.is_meta, object, nullptr)))
     return false;
   DLTensor tensor;
   if (torch.exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0) {
     PyErr_Clear();
+    was_refused = true;
     return false;
   }
   const auto dtype = dtype_of(tensor.dtype);

@@ -51,6 +51,9 @@ saved_header_size: int  # `saved` holds this many values, and two for each posit
 
 _Borrow: TypeAlias = Callable[[int], Tensor]
 
+def prepare_output(tensor: Tensor, /) -> None:
+    """Asks for huge pages under a fresh CPU tensor that torch is about to fill."""
+
 def cross_entropy_forward(
     input: Tensor,
     target: Tensor,

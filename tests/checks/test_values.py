@@ -234,6 +234,18 @@ def test_float_labels_where_the_fraction_bits_run_out(backend, dtype):
             expect(lambda t, n=n: pg.check_index(t, n), t, is_index(n))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_each_16_bit_float_is_a_label_only_if_it_is_whole(backend, dtype):
+    step = 1 if backend.name != "emulated" else 61
+    every = torch.arange(0, 2**15, step).to(torch.int16).view(dtype)
+    fractions = every[(every != every.trunc()) & (every > 2**-5)]
+    pg.check_index(backend.put(every[(every == every.trunc()) & (every < 2**15)]), 2**15)
+    for place, value in enumerate(fractions[:: 1 + len(fractions) // 300]):
+        t = torch.full((64,), 3.0, dtype=dtype)
+        t[place % 64] = value
+        assert report_of(pg.check_index, backend.put(t), 2**15).count == 1
+
+
 def test_flushing_denormals_hides_no_negative_one(backend):
     t = backend.put(torch.tensor([-1e-45] * 40))
     torch.set_flush_denormal(True)

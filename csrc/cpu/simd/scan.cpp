@@ -63,7 +63,12 @@ class Marks {
  private:
   template <class T>
   static PG_INLINE T fold(T a, T b) {
-    return kHighest ? greater(a, b) : T(a | b);
+    if constexpr (kHighest && sizeof(Bits) == 8) {  // AVX2 has no 64-bit max
+      using Halves = Vector<uint32_t, sizeof(T) / 4>;
+      return bit_cast<T>(greater(bit_cast<Halves>(a), bit_cast<Halves>(b)));
+    } else {
+      return kHighest ? greater(a, b) : T(a | b);
+    }
   }
 
   PG_INLINE V at(const char* address) const { return V(mark_(load<V>(address))); }
@@ -122,9 +127,31 @@ PG_INLINE bool any_verdict(const Scan& scan, int64_t begin, int64_t count, Verdi
   return Marks<Bits, false, Verdicts>(scan, verdicts).of_range(begin, count);
 }
 
+// Of 64-bit marks it takes the highest of each half.
 template <class Bits, class Mark>
 PG_INLINE Bits highest_mark(const Scan& scan, int64_t begin, int64_t count, Mark mark) {
   return Marks<Bits, true, Mark>(scan, mark).of_range(begin, count);
+}
+
+// The bits of a whole number near each of these floats, which is the float itself if that is whole.
+template <class T, DType kDType, class V>
+PG_INLINE V made_whole(V bits) {
+  constexpr Format kFormat = format_of(kDType);
+  if constexpr (sizeof(T) > 2) {
+    const T rounder = uint64_t{1} << kFormat.mantissa;
+    return V((Vector<T>(bits) + rounder) - rounder);
+  } else if constexpr (kShiftsEach16BitLane) {
+    return truncated_magnitude(bits, kFormat);
+  } else {
+    // Moved to a float32's place, the bits are the value times a power of two.
+    constexpr int kDown = kFormat.mantissa - 7;
+    const float rounder = bit_cast<float>(uint32_t(kFormat.bias() + 23) << 23);
+    const auto of_upper = [&](Vector<uint32_t> words) PG_LAMBDA {
+      return Vector<uint32_t>((Vector<float>(words >> kDown) + rounder) - rounder) << kDown;
+    };
+    const auto words = Vector<uint32_t>(bits);
+    return V((of_upper(words & 0xffff0000) & 0xffff0000) | of_upper(words << 16) >> 16);
+  }
 }
 
 // A third of the exact test's work, for floats that are labels: no lane is set if all are whole, in
@@ -139,14 +166,7 @@ bool has_unusual_floats(const Scan& scan, int64_t begin, int64_t count) {
   const V ignored = splat<V>(scan.predicate.ignore_mask ? scan.predicate.ignore_bits : 0);
   const V highest = splat<V>(truncated_magnitude(valid.count - 1, kFormat));
   return any_verdict<Bits>(scan, begin, count, [=](V bits) PG_LAMBDA {
-    V nearest = bits;
-    if constexpr (sizeof(T) == 2) {
-      nearest = truncated_magnitude(nearest, format_of(kDType));
-    } else {
-      const T rounder = uint64_t{1} << format_of(kDType).mantissa;
-      nearest = V((Vector<T>(nearest) + rounder) - rounder);
-    }
-    return bits != ignored ? lesser(nearest, highest) ^ bits : V{};
+    return bits != ignored ? lesser(made_whole<T, kDType>(bits), highest) ^ bits : V{};
   });
 }
 
@@ -158,7 +178,7 @@ bool rejects_any_of(const Scan& scan, int64_t begin, int64_t count) {
   if constexpr (kWholeFloats) {
     if (!has_unusual_floats<typename Element::Type, Element::kDType>(scan, begin, count))
       return false;
-  } else if constexpr (sizeof(Bits) < 8 || kVectorBytes == 64) {  // where a max is one instruction
+  } else if (low.count >> 32 == 0 || uint32_t(low.count) == 0) {  // so that one half decides
     // The two commonest tests come down to a maximum, at half the work.
     constexpr Bits kSign = format_of(Element::kDType).sign_bit();
     const bool starts_at_zero = low.first == 0 && low.count > 0;

@@ -19,6 +19,12 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
+#if defined(__x86_64__) && !defined(__AVX512BW__)
+inline constexpr bool kShiftsEach16BitLane = false;
+#else
+inline constexpr bool kShiftsEach16BitLane = true;  // by a count of its own, in one instruction
+#endif
+
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(T);
 

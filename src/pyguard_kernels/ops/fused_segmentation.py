@@ -109,6 +109,7 @@ class FusedSegmentation(FusedLoss[MaskOptions]):
         (input, target, weight), (of_loss, of_sums) = operands, upstreams
         if options.has_early_gradient:
             denominator = kept[0][0]
+            backend.native.prepare_output(gradient)
             torch.mul(kept[1], (of_loss / denominator).where(denominator != 0, 0), out=gradient)
             return None
         return backend.native.segmentation_backward(
