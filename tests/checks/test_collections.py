@@ -6,6 +6,8 @@ import torch
 import pyguard_kernels as pg
 from tests.helpers import FLOATS, embedded, report_of
 
+RING_SLOTS = 1024  # as in csrc/cuda/slots.h
+
 
 def gradients(backend):
     tensors = [
@@ -56,3 +58,13 @@ def test_a_list_may_mix_arrays_and_tensors():
 def test_a_list_takes_few_launches(emulator):
     pg.check_finite([torch.ones(3, dtype=FLOATS[i % 4]) for i in range(161)])
     assert emulator.calls("launch") == 2
+
+
+def test_a_failure_leaves_nothing_for_the_next_user_of_its_slot(gpu):
+    good, bad = torch.zeros(5000, device=gpu), torch.full((5000,), math.nan, device=gpu)
+    for _ in range(8):
+        assert report_of(pg.check_finite, {"first": bad, "last": good}).name == "first"
+    for _ in range(RING_SLOTS - 12):
+        pg.check_finite(good[:1])
+    for _ in range(8):
+        assert report_of(pg.check_finite, {"first": good, "last": bad}).name == "last"

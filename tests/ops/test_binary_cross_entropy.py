@@ -97,6 +97,12 @@ def test_any_combination_of_options(
         assert_as_accurate(result, torch_result, exact)
 
 
+def test_a_float64_sum_is_as_exact_as_its_terms(backend):
+    p = backend.put(torch.full((30_000,), 0.3, dtype=torch.float64))
+    term = PLAIN[0](p[:1], p[:1]).item()
+    assert PLAIN[0](p, p, reduction="sum").item() == pytest.approx(30_000 * term, rel=1e-15, abs=0)
+
+
 @pytest.mark.parametrize("shape", [(211, 223), (3, 13, 4099), (2, 5, 9, 1000)])
 @pytest.mark.parametrize("crossed", ["input", "target"])
 def test_an_input_and_a_target_in_different_orders(backend, shape, crossed):

@@ -170,7 +170,7 @@ def test_whole_packets_of_labels_at_any_address(gpu, label_dtype, offset):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("shape", [(2, 2, 600_000), (2_300_000, 2), (36_000, 160)])
+@pytest.mark.parametrize("shape", [(2, 2, 600_000), (2_300_000, 2), (2_300_000, 3), (36_000, 160)])
 def test_more_tiles_than_a_grid_has_blocks(gpu, shape):
     logits = torch.randn(shape, dtype=torch.float64)
     compare(Backend(gpu), logits, torch.randint(0, 2, logits[:, 0].shape), reduction="none")

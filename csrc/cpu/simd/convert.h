@@ -86,7 +86,9 @@ class DoubleSum {
  public:
   PG_INLINE void add(Vector<Real> terms) {
     if constexpr (std::is_same_v<Real, double>) {
-      sum_ += terms;
+      const Vector<double> sum = sum_ + terms;
+      lost_ += (sum_ - sum) + terms;
+      sum_ = sum;
     } else {
       struct Halves {
         Vector<double> low, high;
@@ -96,10 +98,13 @@ class DoubleSum {
       sum_ += halves.low + halves.high;
     }
   }
-  PG_INLINE double total() const { return sum_lanes<double>(sum_); }
+  PG_INLINE double total() const {
+    return sum_lanes<double>(sum_ + (lost_ - lost_ == 0 ? lost_ : Vector<double>{}));
+  }
 
  private:
   Vector<double> sum_{};
+  Vector<double> lost_{};  // to rounding, with double terms; not finite beside an Inf
 };
 
 }  // namespace pg::cpu::PG_ISA
