@@ -24,7 +24,7 @@ lint: .venv/dev.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 lint-release: build/linters/bin/actionlint .venv/release.txt
