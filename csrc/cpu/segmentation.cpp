@@ -10,15 +10,22 @@
 namespace pg::cpu {
 namespace {
 
-constexpr int64_t kTaskPositions = 16 << 10;
 constexpr int64_t kMostPrivateCounts = 1 << 22;
+
+// Enough to pay for a task's set-up. Below the limit, that leaves many threads a few tasks each.
+int64_t task_positions(const Segmentation& problem) {
+  constexpr int64_t kMost = 16 << 10, kStep = 256, kFewestElements = 128 << 10, kTasks = 64;
+  const int64_t wanted =
+      greater(problem.positions / kTasks, kFewestElements / problem.planes() + 1);
+  return lesser(ceil_div(wanted, kStep) * kStep, kMost);
+}
 
 // Each item is cut into ranges of positions or, with a resize, into bands of cells.
 class MaskTasks {
  public:
   explicit MaskTasks(const Segmentation& problem) {
     extent_ = problem.resizes ? problem.band_axis().cells() : problem.positions_per_item;
-    size_ = ceil_div(kTaskPositions * extent_, problem.positions_per_item);
+    size_ = ceil_div(task_positions(problem) * extent_, problem.positions_per_item);
     // A band stages one row more than it has cells.
     if (problem.resizes && &problem.band_axis() == &problem.height)
       size_ = greater<int64_t>(size_, 8);

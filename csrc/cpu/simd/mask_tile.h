@@ -51,6 +51,23 @@ PG_INLINE void store_slots(Real* values, const Slots<Vector<Real>>& slots) {
   PG_EACH_SLOT(k) store(values + k * kLanes<Real>, slots[k]);
 }
 
+// A tile of the next run, which is fetched a little with each class.
+struct TileAhead {
+  const char* first = nullptr;
+  int64_t class_stride = 0, slot_stride = 0;
+
+  PG_INLINE void fetch(int c) const {
+    if (!first) return;
+    PG_EACH_SLOT(k) prefetch(first, c * class_stride + k * slot_stride);
+  }
+
+  // As an integer, because the address may lie beyond the tensor.
+  PG_INLINE TileAhead after(int slots) const {
+    return {reinterpret_cast<const char*>(uintptr_t(first) + slots * slot_stride), class_stride,
+            slot_stride};
+  }
+};
+
 template <class RealType>
 struct MaskTile {
   using Real = RealType;
@@ -65,18 +82,17 @@ struct MaskTile {
   const Real* dense;
   int64_t stride;  // of both, from class to class
   ClassSums<V>* sums;
-  // Memory that is fetched a little with each class, for the next run.
-  const char* ahead = nullptr;
-  int64_t ahead_stride = 0, ahead_step = 0;
+  TileAhead next_logits, next_targets;
 
   template <bool kFirst>
   PG_INLINE Slots<V> logits(int c) const {
-    if (kFirst && ahead) {
-      PG_EACH_SLOT(k) prefetch(ahead, c * ahead_stride + k * ahead_step);
-    }
+    if (kFirst) next_logits.fetch(c);
     return load_slots(planes + c * stride);
   }
-  PG_INLINE Slots<V> targets(int c) const { return load_slots(dense + c * stride); }
+  PG_INLINE Slots<V> targets(int c) const {
+    next_targets.fetch(c);
+    return load_slots(dense + c * stride);
+  }
   PG_INLINE void write(int c, const Slots<V>& gradient) const {
     store_slots(planes + c * stride, gradient);
   }

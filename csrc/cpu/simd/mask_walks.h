@@ -21,7 +21,7 @@ PG_INLINE void fetch_labels(const Segmentation& problem, const char* labels, int
 template <class Real, class Work>
 uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassScores* gradient,
                        Work& work) {
-  constexpr int kRunBytes = 128 << 10, kLongestRun = 1024, kShortestRun = 64;
+  constexpr int kRunBytes = 128 << 10, kLongestRun = 1024, kShortestRun = 128;
   const int planes = problem.planes();
   const int fitting = kRunBytes / sizeof(Real) / planes / kShortestRun * kShortestRun;
   const int most =
@@ -31,8 +31,6 @@ uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassSc
   const ClassScores& logits = problem.logits;
   Fingerprint fingerprint;
   MaskTile<Real> tile;
-  tile.ahead_stride = logits.class_stride;
-  tile.ahead_step = kLanes<Real> * logits.rows.layout.stride[0];
   const int64_t origin = task.item * problem.positions_per_item;
   for (int64_t begin = origin + task.first; begin < origin + task.end; begin += most) {
     const int count = lesser<int64_t>(origin + task.end - begin, most);
@@ -50,17 +48,19 @@ uint32_t walk_in_place(const Segmentation& problem, MaskTask task, const ClassSc
     for (int c = 0; c < planes && !is_direct; ++c)
       stage_logits(logits, c, begin, count, staged + c * run.stride, fingerprint);
     const int64_t next = lesser(begin + count, problem.positions - 1);
-    const char *const next_logits = logits.rows.at(next), *const next_labels =
-                                                              problem.target.at(next);
+    const TileAhead next_logits{logits.rows.at(next), logits.class_stride,
+                                kLanes<Real> * layout.stride[0]};
+    const TileAhead next_targets{problem.target.at(next), problem.target_class_stride,
+                                 kLanes<Real> * problem.target.layout.stride[0]};
     for (int i = 0; i < count; i += kTilePositions<Real>) {
-      fetch_labels<Real>(problem, next_labels, i);
+      if (!problem.is_dense) fetch_labels<Real>(problem, next_targets.first, i);
       tile.label = load_slots<Real>(run.label + i);
       tile.weight = load_slots<Real>(run.weight + i);
       tile.values = load_slots<Real>(run.values + i);
       tile.planes = values + i;
       tile.dense = problem.is_dense ? run.dense + i : nullptr;
-      tile.ahead =
-          reinterpret_cast<const char*>(uintptr_t(next_logits) + i * logits.rows.layout.stride[0]);
+      tile.next_logits = next_logits.after(i / kLanes<Real>);
+      tile.next_targets = next_targets.after(i / kLanes<Real>);
       work(tile);
       store_slots<Real>(run.values + i, tile.values);
     }
