@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pyguard_kernels as pg
 from tests.conftest import GPU
-from tests.helpers import report_of
+from tests.helpers import FLOATS, INTEGERS, report_of
 
 pytestmark = [
     pytest.mark.slow,
@@ -114,6 +114,43 @@ def test_the_check_comes_before_inductors_own_assert(device):
     assert report_of(compiled, *inputs(device, 7, 4, bad=True)).values == [199]
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_check_gives_back_every_dtype_as_it_was(backend, device):
+    tensors = [torch.arange(6, device=device).view(2, 3).to(dtype).T for dtype in INTEGERS + FLOATS]
+    tensors.append(torch.tensor([-0.0, 1e-45], device=device))
+    check = torch.compile(lambda ts: [pg.check_range(t, 0, 5) for t in ts], backend=backend)
+    for t, same in zip(tensors, check(tensors), strict=True):
+        assert (same.dtype, same.stride(), str(same.tolist())) == (
+            t.dtype,
+            t.stride(),
+            str(t.tolist()),
+        )
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_inductor_makes_no_copy_for_a_check(is_used):
+    def total(x):
+        checked = pg.check_finite(x)
+        return (checked if is_used else x).sum()
+
+    compiled, x = torch.compile(total, fullgraph=True), torch.ones(1 << 20)
+    assert compiled(x) == len(x)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        compiled(x)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < x.nbytes
+    x[5] = torch.inf
+    assert report_of(compiled, x).positions == [(5,)]
+
+
+def test_a_check_under_vmap_compiles(device):
+    compiled = torch.compile(
+        torch.vmap(lambda ids: pg.check_index(ids, 3) + 1, in_dims=1), backend="aot_eager"
+    )
+    ids = torch.tensor([[0, 1, 2], [2, 1, 0]], device=device)
+    assert torch.equal(compiled(ids), ids.T + 1)
+    assert report_of(compiled, ids * 2).count == 2
+
+
 def test_compiled_code_defers(gpu):
     compiled = torch.compile(USES["embedding"], fullgraph=True, backend="aot_eager")
     x, ids = inputs(gpu, 5, 4, bad=True)
@@ -195,6 +232,7 @@ def test_opcheck(device):
             ops.check,
             (x.T.detach().requires_grad_(), 1, -9.5, 9, None, "op", "name", "value", "", False),
         ),
+        (ops.go_ahead, (p.T, 1, -9.5, 9, None, "op", "name", "value", "", False)),
         (ops.cross_entropy, (x, ids, p[0], *options)),
         (ops.cross_entropy, (x.detach()[:, :2], ids % 2, None, *options)),
         (ops.cross_entropy_backward, (one, x.detach(), ids, p[0], saved, *options)),
