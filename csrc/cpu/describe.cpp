@@ -1,6 +1,8 @@
 // The second pass over a tensor that failed its scan.
+#include "cpu/isa.h"
 #include "cpu/parallel.h"
 #include "cpu/scan.h"
+#include "cpu/strided.h"
 
 namespace pg::cpu {
 namespace {
@@ -48,6 +50,30 @@ class Tallies {
   Entry entries_[kEntries];
 };
 
+// Tallies the plain floats at the start of a run in bulk, and calls visit(i) for the others. It
+// stops where those are the majority, and returns how far it got.
+template <class Visitor>
+int64_t sift_run(const Scan& scan, const char* run, int64_t length, Tally<int64_t>& tally,
+                 Visitor&& visit) {
+  constexpr int kPiece = 1024;
+  const int bytes = format_of(scan.values.dtype).bytes;
+  if (scan.predicate.whole_floats || !has_long_runs(scan.values, bytes)) return 0;
+  int rest[kPiece];
+  for (int64_t done = 0; done < length;) {
+    const int count = lesser<int64_t>(length - done, kPiece);
+    const auto [keys, rest_count] = kernels().sift(scan, run + done * bytes, count, rest);
+    if (rest_count < count) {
+      tally.fractional += count - rest_count;
+      tally.values.include(keys);
+      tally.valid_values.include(keys);
+    }
+    for (int i = 0; i < rest_count; ++i) visit(done + rest[i]);
+    done += count;
+    if (2 * rest_count > count) return done;
+  }
+  return length;
+}
+
 Findings describe_part(const Scan& scan, int64_t begin, int64_t count) {
   Findings findings;
   findings.clear();
@@ -63,11 +89,15 @@ Findings describe_part(const Scan& scan, int64_t begin, int64_t count) {
           const auto bits_at = [&](int64_t i) PG_LAMBDA {
             return load_value_bits(scan.values.data + offset + i * stride, kDType);
           };
-          int64_t i = 0, last_in_run = -1;
-          for (; i < length && !(in_order && findings.offender_count == kMaxOffenders); ++i) {
+          const auto tally_and_locate = [&](int64_t i) {
             if (tallies.is_bad(bits_at(i)))
               findings.locate({scan.position(begin + done + i), bits_at(i)});
-          }
+          };
+          int64_t i = 0, last_in_run = -1;
+          if constexpr (format_of(kDType).is_float())
+            i = sift_run(scan, scan.values.data + offset, length, findings.tally, tally_and_locate);
+          for (; i < length && !(in_order && findings.offender_count == kMaxOffenders); ++i)
+            tally_and_locate(i);
           for (; i < length; ++i) last_in_run = tallies.is_bad(bits_at(i)) ? i : last_in_run;
           if (last_in_run >= 0) last = scan.position(begin + done + last_in_run);
         });

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyguard_kernels as pg
-from pyguard_kernels.runtime.reading import describe_values
+from pyguard_kernels.diagnosis.evidence import RANGE, Rule
+from pyguard_kernels.runtime.reading import describe_values, find_offenders
 from tests.conftest import GPU
 from tests.helpers import DTYPES, FLOATS, embedded, expect, report_of, strided
 
@@ -279,6 +280,28 @@ def test_the_facts_behind_the_hints(backend):
         1,
         {3},
     )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("scale", [1e-6, 1, 40])
+@pytest.mark.parametrize("bounds", [(-math.inf, math.inf), (-2.5, 2.75), (1e-7, 3), (-50, -1e-7)])
+def test_the_facts_of_mostly_fractional_values(backend, dtype, scale, bounds):
+    t = (torch.randn(3, 2600, dtype=torch.float64) * scale).to(dtype)[:, :2501]
+    for value in math.nan, -math.inf, 0.0, -0.0, 2, 200:
+        t[torch.randint(3, (4,)), torch.randint(2501, (4,))] = value
+    t[1, 1000:2100] = 1
+    facts = find_offenders(backend.put(t), Rule(RANGE, *bounds, None, "op", "t"))
+
+    numbers = [v for v in t.flatten().tolist() if not math.isnan(v)]
+    finite = [v for v in numbers if math.isfinite(v)]
+    valid = [v for v in numbers if bounds[0] <= v <= bounds[1]]
+    places = (~((t.double() >= bounds[0]) & (t.double() <= bounds[1]))).nonzero().tolist()
+    assert (facts.count, facts.nan) == (len(places), t.numel() - len(numbers))
+    assert [*facts.positions, facts.last_position] == [*map(tuple, places[:8] + places[-1:])]
+    assert (facts.lowest, facts.highest) == (min(numbers), max(numbers))
+    assert (facts.lowest_valid, facts.highest_valid) == (min(valid), max(valid))
+    assert facts.fractional == sum(v != int(v) for v in finite)
+    assert facts.seen == set(finite) & set(range(256))
 
 
 def test_a_large_tensor_gives_one_report_on_any_number_of_threads(backend):

@@ -8,6 +8,15 @@
 namespace pg::cpu {
 
 using RejectsAny = bool(const Scan&, int64_t begin, int64_t count);
+
+// Floats that are valid, fractional and not ignored add only a count and their extent to findings.
+// Sift gives that extent, and puts the indices of all others in `rest`.
+struct Sifted {
+  Extent<int64_t> keys;
+  int rest_count;
+};
+using Sift = Sifted(const Scan&, const char* adjacent, int count, int* rest);
+
 template <class Loss>
 using Forward = Totals(const Loss&, int64_t begin, int64_t count);
 template <class Loss, class Gradient, class Result = void>
@@ -31,6 +40,7 @@ using MaskBackward = uint32_t(const Segmentation&, const ClassScores&, MaskTask)
 
 struct Kernels {
   RejectsAny* rejects_any;
+  Sift* sift;
   Forward<CrossEntropy>* cross_entropy_forward;
   Backward<CrossEntropy, ClassScores, uint32_t>* cross_entropy_backward;  // gives a fingerprint
   Forward<CrossEntropy>* two_classes_forward;  // saves nothing for a position
@@ -45,6 +55,7 @@ struct Kernels {
 namespace PG_ISA {
 
 RejectsAny rejects_any;
+Sift sift;
 Forward<CrossEntropy> cross_entropy_forward, two_classes_forward;
 Backward<CrossEntropy, ClassScores, uint32_t> cross_entropy_backward, two_classes_backward;
 Forward<Pointwise> pointwise_forward;
