@@ -8,6 +8,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/outcome.h"
+#include "cpu/scan.h"
 #include "cpu/strided.h"
 
 namespace pg::cpu {
@@ -96,7 +97,15 @@ Outcome forward(const Pointwise& problem, int threads) {
     return kernel(Uncrossed(problem, begin, count).problem, begin, count);
   });
   problem.store(totals);
-  return outcome_of(problem, problem.conclude(totals), threads);
+  const Conclusion conclusion = problem.conclude(totals);
+  // An input or a target that is judged by its values alone is described as a check's tensor is.
+  const int subject = conclusion.subject;
+  if (conclusion.verdict != Verdict::kRejected || subject > Pointwise::kTarget ||
+      problem.takes_ids || problem.valid[subject].ignore_mask)
+    return outcome_of(problem, conclusion, threads);
+  const Scan scan{problem.operands[subject], problem.count, problem.valid[subject],
+                  problem.positions[subject], 0};
+  return {Verdict::kRejected, subject, describe(scan, threads)};
 }
 
 Outcome backward(const CrossEntropy& problem, const ClassScores& gradient, int threads) {
