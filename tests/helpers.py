@@ -23,9 +23,12 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def report_of(function, *args, **kwargs):
-    with pytest.raises(pg.GuardError) as caught:
+    # `pytest.raises` would keep the frames alive, and on torch 2.10 a checkpoint's hooks with them.
+    try:
         function(*args, **kwargs)
-    return caught.value.report
+    except pg.GuardError as error:
+        return error.report
+    pytest.fail("no GuardError was raised")
 
 
 def import_monai():

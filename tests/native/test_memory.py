@@ -35,6 +35,7 @@ def test_memory_stays_level_over_many_calls():
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE"), sys.getallocatedblocks()
 
-    before = resident_bytes_and_blocks_after(2000)
+    # Python 3.10 gives a function a cache at its 1,024th call.
+    before = resident_bytes_and_blocks_after(1100 * len(calls))
     after = resident_bytes_and_blocks_after(int(os.environ.get("PYGUARD_SOAK_CALLS", "20000")))
     assert after[0] - before[0] < 1 << 20 and after[1] - before[1] < 500

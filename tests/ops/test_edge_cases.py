@@ -98,7 +98,7 @@ def test_torchs_own_loss_over_no_weight_under_the_guard(emulator, loss, name, op
     x, weight = torch.randn(4, 3), torch.tensor([0.0, 1, 1])
     (text,), (value, gradient) = warnings_and_result(guarded, torch.tensor([0, 255, 255, 0]))
     caller = fused.__code__.co_filename if "compiled" in name else __file__
-    assert WEIGHTLESS in text and f"--> {caller}" in text
+    assert WEIGHTLESS in text and f"--> {caller}" in text and "module:" not in text
     assert value.isnan() and not gradient.any()
 
     labels = torch.tensor([0, 255, 2, 0])

@@ -64,7 +64,7 @@ _graph_caller: CodeType | None = None
 def expect_compiled_calls() -> None:
     """For an op that is being traced. Any earlier, this would import the compiler for nothing."""
     global _graph_caller
-    if _graph_caller is None and torch.compiler.is_compiling():
+    if _graph_caller is None and "torch._dynamo" in sys.modules:
         _graph_caller = torch_private.graph_caller_code()
 
 
@@ -82,7 +82,7 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
     `skip` frames are known to be ours, and are not looked at.
     """
     site: Site = []
-    traced = None
+    traced, is_compiled = None, False
     frame: FrameType | None = sys._getframe(skip)
     while frame is not None:
         code = frame.f_code
@@ -93,6 +93,7 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
                 if traced and _extend(site, traced.frames):
                     break
             elif code is _graph_caller and torch_private.is_compiled_frame(frame.f_back):
+                is_compiled = True
                 frame = frame.f_back or frame  # that one shows only its function's first line
         elif code.co_name in _INTERCEPTORS:
             pass  # a tensor subclass or a mode, which only passes the call on
@@ -103,7 +104,7 @@ def record_site(skip: int = 1, with_modules: bool = True) -> Site:
             site.append((code, frame.f_lasti))
         frame = frame.f_back
     if names_modules and with_modules:
-        return _with_modules(site, sys._getframe(skip), traced)
+        return _with_modules(site, sys._getframe(skip), traced, is_compiled)
     return site
 
 
@@ -129,7 +130,9 @@ def _extend(site: Site, frames: Iterable[Frame]) -> bool:
     return False
 
 
-def _with_modules(site: Site, frame: FrameType | None, traced: Traced | None) -> Site:
+def _with_modules(
+    site: Site, frame: FrameType | None, traced: Traced | None, is_compiled: bool
+) -> Site:
     calls = []
     while frame is not None:
         if frame.f_code is torch_private.MODULE_CALL_CODE:
@@ -138,8 +141,9 @@ def _with_modules(site: Site, frame: FrameType | None, traced: Traced | None) ->
     if not calls and not traced:
         return site
     inside = _SiteInModel(site)
-    if traced:  # the graph may itself have been called as a module
+    if traced:
         inside.inlined = traced.modules
+    if traced or is_compiled:  # the graph may itself have been called as a module
         is_graph = torch_private.may_be_the_compilers
         calls = [call for call in calls if not is_graph(torch_private.uncompiled(_called(call)))]
     if calls:
