@@ -1,5 +1,6 @@
 """`backend` runs a test on every CPU instruction set, on emulated CUDA and on a real GPU."""
 
+import gc
 import os
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ from pyguard_kernels.runtime import backend as runtime_backend
 from pyguard_kernels.runtime.ledger import ledger
 from tests import emulator as emulation
 from tests.emulator.autograd import run_backward_on_device_thread
+
+# Or Inductor first spends half a minute on trying each instruction set that the CPU reports.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile(
     "quick",
@@ -82,6 +86,13 @@ def gpu(request):
     if request.param == "emulated":
         request.getfixturevalue("emulator")
     return Backend(request.param).device
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """What is alive between files is mostly torch and pytest: millions of objects to walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
