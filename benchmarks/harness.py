@@ -81,6 +81,8 @@ def measure(suite: str, case: Case, device: str, rounds: int, round_seconds: flo
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(rounds):
         for name in list(calls)[:: 1 if turn % 2 else -1]:
+            if round_seconds:  # as in a loop, it then reuses its own memory and not a peer's
+                seconds_of(name, 1)
             times[name].append(seconds_of(name, repeats[name]))
 
     def result(ours: str, peer: str) -> Result:
