@@ -118,11 +118,10 @@ def confusion(device: str, shape: Shape, lead: float, name: str) -> Case:
         partial(counts_by_index_add, x, labels),
     ]
     assert all(torch.equal(idiom(), ours().flatten()) for idiom in idioms), name
-    peers = {
-        "fastest idiom": fastest(idioms, device),
-        "compiled": partial(compiled(counts_by_index_add), x, labels),
-        "one read": fastest([x.sum, x.amax], device),
-    }
+    peers = {"fastest idiom": fastest(idioms, device), "one read": fastest([x.sum, x.amax], device)}
+    # With AVX2, torch 2.13 compiles this argmax wrongly, and then fails on its index.
+    if device == "cuda" or torch.backends.cpu.get_cpu_capability() != "AVX2":
+        peers["compiled"] = partial(compiled(counts_by_index_add), x, labels)
     case = Case(name, ours, peers, x.nbytes + labels.nbytes)
     if device == "cuda":
         return beside_a_copy(replace(case, targets={COPY: 0.8}, queueing=["compiled"]), device)
