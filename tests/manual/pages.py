@@ -19,6 +19,16 @@ def examples_of(page):
     return blocks_of(page, "python")
 
 
+def prose_of(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def assert_shows(shown, printed):
     """In what a page shows, `...` stands for any text."""
     is_same = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)

@@ -6,7 +6,15 @@ import pytest
 
 import pyguard_kernels as pg
 from tests.helpers import ROOT, run_script
-from tests.manual.pages import ON_THE_CPU, PAGES, assert_shows, blocks_of, examples_of
+from tests.manual.pages import (
+    ON_THE_CPU,
+    PAGES,
+    anchors_of,
+    assert_shows,
+    blocks_of,
+    examples_of,
+    prose_of,
+)
 
 
 @pytest.mark.slow
@@ -20,8 +28,10 @@ def test_the_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
 
 
 def test_every_public_name_exists_and_is_documented():
