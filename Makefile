@@ -76,5 +76,5 @@ build: .venv/installed
 .venv/dev.txt .venv/wheel.txt .venv/release.txt: .venv/build.txt
 .venv/build.txt .venv/dev.txt .venv/wheel.txt .venv/release.txt: .venv/%.txt: requirements/%.txt
 	test -d $(BIN) || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -r $<
+	$(BIN)/pip install -q -r $<
 	touch $@
